@@ -1,0 +1,1 @@
+"""Fine-tune a language model on Ray from one job file."""

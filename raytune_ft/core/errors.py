@@ -1,0 +1,20 @@
+"""The failures that a user sees as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Something that the user gave is wrong (exit 2). The message names the file, the line and the cause."""
+
+
+class RunError(Exception):
+    """Work that had started could not be finished (exit 1). The message says what to try."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or all of them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1, cutoff=0.6 if len(choices) <= 20 else 0.0):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from: {', '.join(choices)}" if choices else "there are none"

@@ -1,0 +1,95 @@
+"""Users' own stages, rewards and environments, named as `my_module:thing` or `path/to/file.py:thing`."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from raytune_ft.core.digests import digest_of, file_digest
+from raytune_ft.core.errors import InputError, did_you_mean
+
+
+def is_plugin(name: str) -> bool:
+    return ":" in name
+
+
+def resolve(name: str, folder: Path) -> str:
+    """The name in a form that loads from any working directory. Runs none of the plug-in's code.
+
+    Raises ValueError, so that a settings validator reports it with the job file's line.
+    """
+    where, _, thing = name.rpartition(":")
+    if not where or not thing.isidentifier():
+        raise ValueError(f"'{name}' should look like my_module:thing or path/to/file.py:thing")
+    if where.endswith(".py"):
+        file = (folder / Path(where).expanduser()).resolve()
+        if not file.is_file():
+            raise ValueError(f"no such file: {file}")
+        return f"{file}:{thing}"
+    for start in (folder, Path.cwd()):
+        if (beside := start.joinpath(*where.split(".")).with_suffix(".py")).is_file():
+            return f"{beside.resolve()}:{thing}"
+    if _module_file(where) is None:
+        raise ValueError(f"no module named '{where}' is installed or lies in {folder}")
+    return name
+
+
+def fingerprint(name: str) -> str:
+    """Changes with the content of the plug-in's file, not with where the file lies."""
+    where, _, thing = name.rpartition(":")
+    file = Path(where) if where.endswith(".py") else _module_file(where)
+    return digest_of([file_digest(file) if file else where, thing])
+
+
+def load(name: str) -> Any:
+    where, _, thing = name.rpartition(":")
+    try:
+        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except Exception as error:
+        raise InputError(f"{where} could not be imported: {describe_failure(error)}") from error
+    if not hasattr(module, thing):
+        public = [key for key in vars(module) if not key.startswith("_")]
+        raise InputError(f"{where} has no '{thing}'; {did_you_mean(thing, public)}")
+    return getattr(module, thing)
+
+
+def describe_failure(error: BaseException) -> str:
+    """An error in a user's code on one line, with the file and line that raised it."""
+    text = f"{type(error).__name__}: {error}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    if isinstance(error, SyntaxError) or not frames:
+        return text
+    return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})"
+
+
+def _module_file(module: str) -> Path | None:
+    # importlib.util.find_spec would import the parent packages, and with them perhaps torch.
+    first, *rest = module.split(".")
+    spec = importlib.util.find_spec(first) if first else None
+    for part in rest:
+        if spec is None or spec.submodule_search_locations is None:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return Path(spec.origin) if spec and spec.origin and spec.has_location else None
+
+
+def _import_file(file: Path) -> ModuleType:
+    name = f"raytune_ft_plugin_{digest_of([str(file), file_digest(file)])[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    module = ModuleType(name)
+    module.__file__ = str(file)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # so that it can import the files beside it
+    sys.modules[name] = module
+    try:
+        # Compiled afresh: cached bytecode misses an edit made within the same second.
+        exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

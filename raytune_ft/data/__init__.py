@@ -1,0 +1,1 @@
+"""Readers, row shapes, chat rendering and loss masks."""

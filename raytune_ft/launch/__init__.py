@@ -1,0 +1,1 @@
+"""Everything that touches Ray: the local runtime, Train, Tune and actor pools."""

@@ -1,0 +1,1 @@
+"""Loading, LoRA, quantising, merging and GGUF."""

@@ -1,0 +1,1 @@
+"""Prefix sharing, the loss head and the sampler. Every patch of a library lives here."""
