@@ -1,0 +1,1 @@
+"""Generation that runs each distinct token once, and gives the tokens that `generate` gives."""
