@@ -1,0 +1,41 @@
+"""The rover's options in a job file."""
+
+from string import Formatter
+from typing import Self
+
+from pydantic import field_validator, model_validator
+
+from raytune_ft.core.errors import did_you_mean
+from raytune_ft.core.settings import Settings
+from raytune_ft.envs.rover.prompt import prompt_fields
+from raytune_ft.envs.rover.simulator import Simulator
+from raytune_ft.envs.rover.world import make_world
+
+
+class RoverOptions(Settings):
+    suggest_steering: bool = True
+    system_prompt: str | None = None  # taken as it is; an empty one leaves the system message out
+    user_prompt: str | None = None  # a format string over prompt_fields
+
+    @field_validator("user_prompt")
+    @classmethod
+    def _renders(cls, template: str | None) -> str | None:
+        if template is not None:
+            sample = prompt_fields(Simulator(make_world("easy", 0)).read())
+            for name in _named_fields(template):
+                if name not in sample:
+                    hint = did_you_mean(name, sample)
+                    raise ValueError(f"unknown field {{{name}}}; {hint} (a plain brace is written twice)")
+            template.format(**sample)
+        return template
+
+    @model_validator(mode="after")
+    def _suggestion_is_really_off(self) -> Self:
+        if not self.suggest_steering and {"steering", "exact_steering"} & set(_named_fields(self.user_prompt or "")):
+            raise ValueError("suggest_steering is off, but user_prompt shows the suggested steering")
+        return self
+
+
+def _named_fields(template: str) -> list[str]:
+    parts = [(name, spec or "") for _, name, spec, _ in Formatter().parse(template) if name is not None]
+    return [found for name, spec in parts for found in (name, *_named_fields(spec))]
