@@ -18,3 +18,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, choices, n=1, cutoff=0.6 if len(choices) <= 20 else 0.0):
         return f"did you mean '{nearest[0]}'?"
     return f"choose from: {', '.join(choices)}" if choices else "there are none"
+
+
+class Interrupted(BaseException):
+    """The user or the system asked the run to stop (exit 128 + the signal). No `except Exception` swallows it."""
+
+    def __init__(self, signal_number: int = 2) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number

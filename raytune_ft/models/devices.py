@@ -1,0 +1,47 @@
+"""The device that a process computes on, and the number format that suits it."""
+
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+DeviceKind = Literal["cuda", "mps", "cpu"]
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: DeviceKind
+
+    @classmethod
+    def best(cls) -> "Device":
+        if torch.cuda.is_available():
+            return cls("cuda")
+        return cls("mps" if torch.backends.mps.is_available() else "cpu")
+
+    @property
+    def place(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device()) if self.kind == "cuda" else torch.device(self.kind)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        # A CPU without bf16 instructions multiplies bf16 a hundred times slower than fp32.
+        if self.kind != "cuda":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+    def cap_memory(self, gigabytes: float) -> None:
+        """Makes allocations past the cap fail, so that others can share the GPU. A CPU has no such cap."""
+        if self.kind == "cuda":
+            total = torch.cuda.get_device_properties(self.place).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, gigabytes * 1e9 / total), self.place)
+        elif self.kind == "mps":
+            torch.mps.set_per_process_memory_fraction(min(1.0, gigabytes * 1e9 / torch.mps.recommended_max_memory()))
+
+    def peak_memory_gb(self) -> float:
+        if self.kind == "cuda":
+            return torch.cuda.max_memory_allocated(self.place) / 1e9
+        if self.kind == "mps":
+            return torch.mps.driver_allocated_memory() / 1e9
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

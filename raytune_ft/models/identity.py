@@ -1,0 +1,96 @@
+"""Which weights a model name stands for. Quick, and without torch, since every run starts here."""
+
+from pathlib import Path
+from typing import Any
+
+from raytune_ft.core.digests import digest_of, file_digest
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import read_json
+from raytune_ft.models.origin import read_origin
+from raytune_ft.models.settings import ModelSpec
+
+ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
+
+
+def pin(spec: ModelSpec) -> ModelSpec:
+    """The same model with a hub branch replaced by its commit, so that every worker and stage loads the same one."""
+    config = config_file(spec)
+    return spec if spec.folder else spec.model_copy(update={"revision": config.parent.name})
+
+
+def fingerprint(spec: ModelSpec) -> str:
+    """Changes with the weights, tokenizer and loading settings of a pinned model, not with where it lies."""
+    base = adapter_base(spec)
+    return digest_of(
+        {
+            "weights": _content(spec.folder) if spec.folder else [spec.path, spec.revision],
+            "base": base and fingerprint(pin(base)),
+            "tokenizer": spec.tokenizer and _tokenizer_content(spec.tokenizer),
+            **spec.model_dump(include={"quantize", "dtype", "chat_template"}),
+        }
+    )
+
+
+def adapter_config(spec: ModelSpec) -> dict[str, Any] | None:
+    """None where the model is a whole one."""
+    file = config_file(spec)
+    return read_json(file) if file.name == ADAPTER_CONFIG else None
+
+
+def adapter_base(spec: ModelSpec) -> ModelSpec | None:
+    """The model that an adapter goes on; None where the model is a whole one."""
+    if (config := adapter_config(spec)) is None:
+        return None
+    name = config.get("base_model_name_or_path")
+    if spec.folder and (nearby := read_origin(spec.folder).get("base_nearby")) and (spec.folder / nearby).is_dir():
+        name = str((spec.folder / nearby).resolve())  # still right after the run's folder has moved
+    if not name:
+        raise InputError(f"{config_file(spec)} does not name its base model in base_model_name_or_path")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"{config_file(spec)} names a base model that is not there: {name}")
+    path = str(Path(name).resolve()) if Path(name).is_dir() else name
+    return spec.model_copy(update={"path": path, "revision": config.get("revision")})
+
+
+def config_file(spec: ModelSpec) -> Path:
+    """The model's config.json or, for an adapter, its adapter_config.json."""
+    if spec.folder is None:
+        return _hub_file(spec.path, spec.revision, ["config.json", ADAPTER_CONFIG])
+    for name in (ADAPTER_CONFIG, "config.json"):
+        if (spec.folder / name).is_file():
+            return spec.folder / name
+    raise InputError(f"{spec.folder} is not a model folder: it has neither config.json nor {ADAPTER_CONFIG}")
+
+
+def _hub_file(repo: str, revision: str | None, names: list[str]) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    model = f"model '{repo}'" + (f" at revision {revision}" if revision else "")
+    for name in names:
+        try:
+            return Path(hf_hub_download(repo, name, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except errors.GatedRepoError:
+            cause = f"is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
+        except errors.RevisionNotFoundError:
+            cause = "has no such revision"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            cause = "is neither a folder nor a model on the hub; check the name or, if it is private, set HF_TOKEN"
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, OSError) as error:
+            answer = str(error.__cause__ or error).strip().splitlines()[0]
+            cause = f"is not a folder, and the hub did not give it; check the name, HF_TOKEN and the network ({answer})"
+        raise InputError(f"{model} {cause}")
+    raise InputError(f"{model} is neither a folder nor a model on the hub: no {names[0]} was found")
+
+
+def _content(folder: Path) -> dict[str, str]:
+    return {file.name: file_digest(file) for file in folder.iterdir() if file.suffix in _MODEL_FILES and file.is_file()}
+
+
+def _tokenizer_content(name: str) -> Any:
+    path = Path(name)
+    if not path.is_absolute():
+        return [name, _hub_file(name, None, ["tokenizer_config.json", "tokenizer.json"]).parent.name]
+    return file_digest(path) if path.is_file() else _content(path)

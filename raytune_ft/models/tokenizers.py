@@ -1,0 +1,65 @@
+"""Loads a model's tokenizer and configuration, neither of which needs its weights."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.models.identity import adapter_base, config_file
+from raytune_ft.models.settings import ModelSpec
+
+
+def load_config(spec: ModelSpec) -> Any:
+    """The architecture's configuration; for an adapter, that of its base."""
+    spec = adapter_base(spec) or spec
+    try:
+        return AutoConfig.from_pretrained(spec.path, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        if "trust_remote_code" in str(error):
+            cause = "it brings its own code; read that code, then set model.trust_remote_code: true"
+        raise InputError(f"model '{spec.path}' can't be loaded: {cause}") from error
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    config = load_config(spec).get_text_config()
+    try:
+        tokenizer = _read_tokenizer(spec)
+    except Exception as error:  # the tokenizers library raises plain Exception for a malformed file
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"the tokenizer of '{spec.tokenizer or spec.path}' can't be loaded: {cause}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"'{spec.tokenizer or spec.path}' holds no tokenizer; name one in model.tokenizer")
+    if len(tokenizer) > config.vocab_size and spec.tokenizer:
+        raise InputError(f"{spec.tokenizer} has {len(tokenizer):,} tokens, but the model only {config.vocab_size:,}")
+    if tokenizer.eos_token is None:  # a bare tokenizer.json doesn't say which tokens are special
+        for role in ("eos", "bos", "pad"):
+            if ids := _as_list(getattr(config, f"{role}_token_id", None)):
+                setattr(tokenizer, f"{role}_token", tokenizer.convert_ids_to_tokens(ids[0]))
+    if tokenizer.eos_token is None:
+        raise InputError(f"neither the tokenizer nor the config of '{spec.path}' names an end-of-text token")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if spec.chat_template:
+        tokenizer.chat_template = spec.chat_template
+    return tokenizer
+
+
+def stop_token_ids(model: Any, tokenizer: Any) -> list[int]:
+    """Chat models often end a turn with a token that only their generation config names."""
+    return sorted({tokenizer.eos_token_id, *_as_list(model.generation_config.eos_token_id)})
+
+
+def _read_tokenizer(spec: ModelSpec) -> Any:
+    if spec.tokenizer and Path(spec.tokenizer).is_file():
+        return PreTrainedTokenizerFast(tokenizer_file=spec.tokenizer)
+    if spec.tokenizer:
+        return AutoTokenizer.from_pretrained(spec.tokenizer, trust_remote_code=spec.trust_remote_code)
+    if (base := adapter_base(spec)) and not config_file(spec).with_name("tokenizer_config.json").exists():
+        spec = base
+    return AutoTokenizer.from_pretrained(spec.path, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

@@ -1,0 +1,87 @@
+"""What a stage is, and the little that it knows of the world around it."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from raytune_ft.core.errors import Interrupted
+from raytune_ft.core.pools import Pool
+from raytune_ft.core.settings import Settings
+from raytune_ft.models.settings import ModelSpec
+from raytune_ft.stages.folder import StageFolder
+
+
+@dataclass(frozen=True)
+class StageTask:
+    """One stage's place in a run. It is all that the driver sends to a worker, beside the stage's settings."""
+
+    name: str
+    key: str
+    folder: StageFolder
+    source: ModelSpec  # the job's model, pinned; its tokenizer serves every stage
+    start: ModelSpec  # what this stage starts from: the source, or its parent's model
+    parent: StageFolder | None = None
+    seed: int = 42
+    fast: bool = True
+    workers: int = 1
+    gpu_memory_gb: float | None = None
+
+
+@dataclass(frozen=True)
+class StageContext:
+    """A task with the means to carry it out, from a Ray Train worker or from a test."""
+
+    task: StageTask
+    simulators: Pool
+    scorers: Pool
+    device: Literal["cuda", "mps", "cpu"] = "cpu"
+    rank: int = 0
+    stop_requested: Callable[[], bool] = field(default=lambda: False)
+
+    def stop_if_requested(self) -> None:
+        if self.stop_requested():
+            raise Interrupted
+
+    def report(self, **progress: Any) -> None:
+        """Tells the terminal and `status` what is going on: `phase`, `total_steps`, `fast_path` and so on."""
+        if self.rank == 0:
+            self.task.folder.update_progress(**progress)
+
+
+class Stage(Settings):
+    """A kind of stage. Its fields are its keys in the job file; it imports heavy libraries inside its methods."""
+
+    kind: str
+    parent: str | None = Field(None, alias="from")
+
+    trains: ClassVar[bool] = False  # whether later stages start from its model
+
+    @property
+    def pools(self) -> set[str]:
+        """Which of "simulators" and "scorers" need actors."""
+        return set()
+
+    def identity(self, workers: int) -> dict[str, Any]:
+        """All that decides its result, with files by their content. The stage's key is made from it."""
+        return self.model_dump(mode="json", exclude={"parent", "kind"}, exclude_defaults=True)
+
+    def check(self, context: StageContext) -> dict[str, Any]:
+        """Raises InputError for what would make `run` fail; returns what `check` shows, such as `warnings`.
+
+        It runs in the driver before any stage does, so it has neither weights nor its parent's model.
+        """
+        return {}
+
+    @abstractmethod
+    def run(self, context: StageContext) -> dict[str, Any]:
+        """Does the work, on every rank. Returns the stage's record: `model` (a Path), `metrics`, `steps`, …"""
+
+    def run_and_record(self, context: StageContext) -> None:
+        task = context.task
+        task.folder.path.mkdir(parents=True, exist_ok=True)
+        record = self.run(context)
+        if context.rank == 0:
+            task.folder.write_result({"name": task.name, "kind": self.kind, "key": task.key, **record})

@@ -1,0 +1,91 @@
+"""The files of one stage of a run."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import read_json, read_rows, write_json, write_whole
+
+FORMAT = 1
+_TAIL_BYTES = 1 << 16
+
+
+def check_format(record: dict[str, Any], file: Path) -> None:
+    if record.get("format", FORMAT) > FORMAT:
+        raise InputError(f"{file} was written by a newer raytune-ft (format {record['format']}); upgrade to open it")
+
+
+@dataclass(frozen=True)
+class StageFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def merged_start(self) -> Path:
+        """The starting model with its adapter merged in, where the stage can't carry that adapter on."""
+        return self.path / "base"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evals.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    def result(self) -> dict[str, Any] | None:
+        """The stage's record, with whole paths. A stage is done when it has one, and not before."""
+        file = self.path / "result.json"
+        if (record := read_json(file)) is None:
+            return None
+        check_format(record, file)
+        files = {name: os.path.normpath(self.path / place) for name, place in record.pop("files").items()}
+        if lost := [place for place in files.values() if not Path(place).exists()]:
+            raise InputError(f"{lost[0]} is missing; restore it, or delete {self.path} to run that stage again")
+        return record | files
+
+    def write_result(self, record: dict[str, Any]) -> None:
+        """Paths are stored relative to the folder, so that a run can be moved."""
+        files = {name: os.path.relpath(value, self.path) for name, value in record.items() if isinstance(value, Path)}
+        facts = {name: value for name, value in record.items() if name not in files}
+        write_json(self.path / "result.json", {"format": FORMAT, **facts, "files": files})
+
+    def progress(self) -> dict[str, Any]:
+        """How the newest attempt stands: `state`, `phase`, `total_steps`, `error`, …"""
+        return read_json(self.path / "progress.json") or {}
+
+    def update_progress(self, **changes: Any) -> None:
+        write_json(self.path / "progress.json", self.progress() | changes)
+
+    def start_attempt(self) -> None:
+        write_json(self.path / "progress.json", {"state": "running", "phase": "starting"})
+
+    def last_step(self) -> dict[str, Any]:
+        """The newest row of metrics.jsonl, read from the file's end since a display asks for it all the time."""
+        try:
+            with self.metrics.open("rb") as file:
+                file.seek(max(0, self.metrics.stat().st_size - _TAIL_BYTES))
+                lines = file.read().split(b"\n")[:-1]
+        except FileNotFoundError:
+            return {}
+        return json.loads(lines[-1]) if lines else {}
+
+    def forget_after(self, step: int) -> None:
+        """Drops what an earlier attempt logged past its last checkpoint, so that each step stands once."""
+        for file in (self.metrics, self.evaluations, self.samples):
+            if file.exists():
+                write_whole(file, "".join(json.dumps(row) + "\n" for row in read_rows(file) if row["step"] <= step))
