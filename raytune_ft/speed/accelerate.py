@@ -1,0 +1,85 @@
+"""Puts a trainer on the fast path."""
+
+import logging
+from typing import Any
+
+from trl import GRPOTrainer
+
+from raytune_ft.speed import groups
+from raytune_ft.speed.checks import FastPath, causal_lm
+from raytune_ft.speed.fused import checked_forward, has_fused_head
+from raytune_ft.speed.sharing import is_shared, share_prefixes, stop_sharing
+
+__all__ = ["FastPath", "accelerate"]
+
+logger = logging.getLogger(__name__)
+
+_MARK = "raytune_ft_fast_path"
+
+
+def accelerate(trainer: Any) -> FastPath:
+    """Makes a TRL or Transformers trainer compute the same update with less work. Call it before `train()`.
+
+    Only this trainer and its models change. Where the result could differ, nothing changes, and `reason` says why.
+    """
+    if not hasattr(trainer, _MARK):
+        setattr(trainer, _MARK, _accelerate(trainer))
+    return getattr(trainer, _MARK)
+
+
+def _accelerate(trainer: Any) -> FastPath:
+    if reason := _trainer_obstacle(trainer):
+        return _step_aside(reason)
+    models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
+    plain_until_now = [model for model in models if not is_shared(model)]
+    with trainer.accelerator.autocast():
+        outcome = _speed_up_models(models)
+    if not outcome.enabled:
+        for model in filter(is_shared, plain_until_now):
+            stop_sharing(model)
+        return outcome
+    if isinstance(trainer, GRPOTrainer):
+        groups.keep_groups_together(trainer)
+        groups.skip_idle_rows(trainer, causal_lm(trainer.model).forward)
+        try:
+            from raytune_ft.speed.sampling.grpo import install as install_sampler
+        except ImportError:
+            return FastPath(True, "answers are sampled by `generate`")
+        if reason := install_sampler(trainer):
+            logger.warning("Sampling with `generate`: %s.", reason)
+            return FastPath(True, f"answers are sampled by `generate`: {reason}")
+    return outcome
+
+
+def _speed_up_models(models: list[Any]) -> FastPath:
+    forwards = []
+    for model in models:
+        if not (sharing := share_prefixes(model)).enabled:
+            return sharing
+        if has_fused_head(lm := causal_lm(model)):
+            if isinstance(forward := checked_forward(lm), str):
+                return _step_aside(forward)
+            forwards.append(forward)
+    for forward in forwards:
+        forward.lm.forward = forward
+    return FastPath(True)
+
+
+def _step_aside(reason: str) -> FastPath:
+    logger.warning("Taking the plain path: %s.", reason)
+    return FastPath(False, reason)
+
+
+def _trainer_obstacle(trainer: Any) -> str | None:
+    args, parallelism = trainer.args, trainer.accelerator.parallelism_config
+    obstacles = {
+        "FSDP shards the model": trainer.is_fsdp_enabled,
+        "DeepSpeed runs the model": trainer.is_deepspeed_enabled,
+        "rows or layers are split over devices": parallelism and parallelism.non_data_parallel_size > 1,
+        "one process drives several GPUs (DataParallel)": args.n_gpu > 1,
+        "vLLM samples the answers": getattr(args, "use_vllm", False),
+        "Liger kernels replace the model's layers": args.use_liger_kernel,
+        "torch.compile needs shapes that don't change from step to step": args.torch_compile,
+        "NEFTune's noise depends on the width of the batch": args.neftune_noise_alpha,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)

@@ -1,0 +1,148 @@
+"""Attention over a prefix tree. Every other layer works token by token, and runs on the tree's nodes unchanged."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from raytune_ft.speed.tree import Block, Tree, attention_blocks
+
+FOLD = "raytune_ft_fold"  # the keyword that carries a Fold down to the layers, and the attention function's name
+_CPU_BLOCK, _GPU_BLOCK = 192, 1024  # a GPU pays more for another call than for masked-out work
+
+
+@dataclass(frozen=True)
+class _Layout:
+    blocks: list[Block]
+    queries: Tensor
+    keys: Tensor
+    masks: list[Tensor | None]
+
+
+@dataclass(eq=False)
+class Fold:
+    """A batch on its way through the model as one row of distinct tokens."""
+
+    tree: Tree
+    needed: Tensor | None = None  # the nodes whose final state will be read; None to get [batch, time] back
+    windows: dict[int, int | None] = field(default_factory=dict)  # by layer, as attention was asked for them
+    layouts: dict[Any, _Layout] = field(default_factory=dict)
+
+    def layout(self, window: int | None, like: Tensor) -> _Layout:
+        """Made once and used by every layer, so the masks are held once."""
+        key = (window, like.dtype, like.device)
+        if key not in self.layouts:
+            blocks = attention_blocks(self.tree, _CPU_BLOCK if like.is_cpu else _GPU_BLOCK, window)
+            self.layouts[key] = _Layout(
+                blocks,
+                torch.from_numpy(np.concatenate([block.queries for block in blocks])).to(like.device),
+                torch.from_numpy(np.concatenate([block.keys for block in blocks])).to(like.device),
+                [
+                    None if block.visible is None else _additive(torch.from_numpy(block.visible), like)
+                    for block in blocks
+                ],
+            )
+        return self.layouts[key]
+
+
+def attention_modules(backbone: nn.Module) -> list[nn.Module]:
+    return [
+        module
+        for module in backbone.modules()
+        if hasattr(module, "config") and hasattr(module, "is_causal") and getattr(module, "layer_idx", None) is not None
+    ]
+
+
+def route_attention(module: nn.Module) -> list[Any]:
+    """Sends the module's folded calls here. Hooks at this level also run when a checkpointed layer is replayed."""
+    return [
+        module.register_forward_pre_hook(_enter, with_kwargs=True),
+        module.register_forward_hook(_leave, always_call=True),
+    ]
+
+
+class _FoldedConfig:
+    _attn_implementation = FOLD
+
+    def __init__(self, plain: Any) -> None:
+        self.plain = plain
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.plain, name)
+
+
+def _enter(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if FOLD in kwargs:
+        module.config = _FoldedConfig(module.config)
+
+
+def _leave(module: Any, args: Any, output: Any) -> None:
+    if isinstance(module.config, _FoldedConfig):
+        module.config = module.config.plain
+
+
+def _tree_attention(
+    module: Any,
+    query: Tensor,  # [1, heads, nodes, width], as are key and value
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if extra := [name for name, given in kwargs.items() if isinstance(given, Tensor) and name != "position_ids"]:
+        raise NotImplementedError(f"its attention takes {', '.join(extra)}")
+    fold: Fold = kwargs[FOLD]
+    window = fold.windows[module.layer_idx] = sliding_window or None
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    layout = fold.layout(window, query)
+    key_counts = [len(block.keys) for block in layout.blocks]
+    # One gather and a split: a slice per block would make a full-size gradient per block.
+    queries = _gather(query, layout.queries, [len(block.queries) for block in layout.blocks])
+    keys, values = _gather(key, layout.keys, key_counts), _gather(value, layout.keys, key_counts)
+    outputs = [
+        _attend(q, k, v, mask, dropout, scaling, softcap).transpose(1, 2)[:, block.start - block.stop :]
+        for block, q, k, v, mask in zip(layout.blocks, queries, keys, values, layout.masks, strict=True)
+    ]
+    return torch.cat(outputs, dim=1), None
+
+
+def _gather(states: Tensor, index: Tensor, counts: list[int]) -> list[Tensor]:
+    gathered = states.squeeze(0).transpose(0, 1).index_select(0, index)
+    return [part.transpose(0, 1).unsqueeze(0) for part in gathered.split(counts)]
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scaling: float | None, softcap: float | None
+) -> Tensor:
+    # On a GPU only the flash kernel takes grouped heads, and it takes neither a mask nor float32.
+    grouped = softcap is None and (q.is_cpu or (q.is_cuda and mask is None and q.dtype != torch.float32))
+    if not grouped and q.shape[1] != k.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if softcap is None:
+        return scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    scores = torch.tanh(q @ k.mT * ((scaling or q.shape[-1] ** -0.5) / softcap)) * softcap
+    if mask is None:
+        mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+    weights = (scores + mask).softmax(-1, dtype=torch.float32).to(v.dtype)
+    return nn.functional.dropout(weights, dropout) @ v
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    rows, columns = visible.shape
+    # CUDA's memory-efficient kernel copies a mask whose rows are not aligned.
+    mask = like.new_zeros(1, 1, rows, -(-columns // 16) * 16)[..., :columns]
+    return mask.masked_fill_(~visible.to(like.device), -torch.inf)
+
+
+AttentionInterface.register(FOLD, _tree_attention)

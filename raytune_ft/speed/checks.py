@@ -1,0 +1,115 @@
+"""What the fast path can't serve exactly, and the means of its check at start-up."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raytune_ft.speed.attention import attention_modules
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """`reason` says why the fast path stepped aside or, when it is enabled, why a part of it did."""
+
+    enabled: bool
+    reason: str | None = None
+
+
+def causal_lm(model: Any) -> Any:
+    """The Transformers model inside the wrappers of DDP, torch.compile and PEFT."""
+    while inner := model._modules.get("module") or model._modules.get("_orig_mod"):
+        model = inner
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(
+        hasattr(weight, "device_mesh") or hasattr(weight, "ds_id") or hasattr(weight, "_fsdp_flattened")
+        for weight in model.parameters()
+    )
+
+
+def model_obstacle(model: Any) -> str | None:
+    lm = causal_lm(model)
+    if not hasattr(lm, "get_output_embeddings") or lm.get_output_embeddings() is None or lm.base_model is lm:
+        return "the model is not a Transformers causal language model"
+    config = lm.config.get_text_config()
+    if is_sharded(model) or any(weight.is_meta for weight in model.parameters()):
+        return "the model's weights are sharded or offloaded"
+    if any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()):
+        return "the model is compiled with torch.compile"
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
+            return "the adapter is not a LoRA that treats all positions alike"
+    if getattr(lm, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in lm.modules()):
+        return "the model has recurrent or convolutional layers, which need whole rows"
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"the model has layers of type {', '.join(sorted(other))}, which need whole rows"
+    if len(attention_modules(lm.base_model)) != getattr(config, "num_hidden_layers", None):
+        return "not every layer of the model uses Transformers' attention interface"
+    return None
+
+
+def configured_windows(config: Any) -> dict[int, int | None]:
+    """Each layer's sliding window. The check's rows are too short to show a window that only a mask applies."""
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return {layer: window if kind == "sliding_attention" else None for layer, kind in enumerate(kinds)}
+
+
+def widest_exact_batch(config: Any) -> int | None:
+    """Past this width, some position encodings depend on the batch's padding, which a tree doesn't have."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if settings.get("rope_type") in ("dynamic", "longrope") or settings.get("llama_4_scaling_beta"):
+            return int(settings.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return None
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Passes made in here draw no random numbers and leave no gradients."""
+    modes = [(module, module.training) for module in model.modules()]
+    for module, _ in modes:
+        # In evaluation mode, bitsandbytes may repack 4-bit weights into a form that can't be trained.
+        module.training = hasattr(module, "compute_dtype")
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def probe_batch(lm: Any) -> tuple[Tensor, Tensor]:
+    """Token ids and their mask: branches at two depths, a row that shares nothing, and padding on both sides."""
+    rows = torch.tensor(
+        [
+            [1, 2, 3, 4, 5, 6, 7, 8],
+            [0, 1, 2, 3, 9, 10, 11, 12],
+            [1, 2, 3, 9, 13, 14, 0, 0],
+            [0, 0, 15, 2, 3, 4, 0, 0],
+        ]
+    )
+    embedding = lm.get_input_embeddings().weight
+    return ((rows * 17 + 3) % len(embedding)).to(embedding.device), (rows > 0).long().to(embedding.device)
+
+
+def disagreement(model: nn.Module, fast: Tensor, plain: Tensor) -> str | None:
+    """Compares [tokens, values] results, allowing for rounding at the precision in use."""
+    errors = (fast.float() - plain.float()).norm(dim=-1) / plain.float().norm(dim=-1).clamp(min=1e-6)
+    rough = (
+        torch.is_autocast_enabled(plain.device.type)
+        or (plain.is_cuda and torch.get_float32_matmul_precision() != "highest")
+        or any(weight.dtype in _HALF for weight in model.parameters())
+        or any(getattr(module, "compute_dtype", None) in _HALF for module in model.modules())
+    )
+    # In 16 bits, rounding alone can send a token to another expert, so the worst few tokens don't count.
+    error, allowed = (errors.quantile(0.8), 0.06) if rough else (errors.max(), 1e-3)
+    return None if error <= allowed else f"its results differ from the plain path's by {error:.1%}"
