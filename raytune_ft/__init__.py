@@ -1,1 +1,18 @@
 """Fine-tune a language model on Ray from one job file."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raytune_ft.speed.checks import FastPath
+
+__all__ = ["accelerate"]
+
+
+def accelerate(trainer: Any) -> "FastPath":
+    """Makes a TRL or Transformers trainer compute the same update with less work. Call it before `train()`.
+
+    Only this trainer and its models change. Where the result could differ, nothing changes, and `reason` says why.
+    """
+    from raytune_ft.speed import accelerate as fast_path  # imports torch and TRL, which the command line must not
+
+    return fast_path.accelerate(trainer)
