@@ -1,21 +1,45 @@
 """Completions for lists of token ids, by the fast path where it is exact and by `generate` elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.speed.sampling.check import why_not
+from raytune_ft.speed.sampling.decoding import Decoding
+from raytune_ft.speed.sampling.drafts import Drafter
+from raytune_ft.speed.sampling.forward import TreeModel
 from raytune_ft.speed.sampling.options import Options
 from raytune_ft.speed.sampling.plain import generate_plainly
 from raytune_ft.speed.sampling.switches import evaluating, seeded
 
+_BATCH_ROWS = 64
+_BATCH_CACHE_BYTES = 2**30
+_SHARE_OF_GPU = 1 / 8
+
 
 class Generator:
+    """Keep one for as long as the model lives: it carries shared prefixes and earlier answers from call to call.
+
+    `enabled` says whether the fast path is in use, and `reason` why not.
+    """
+
     def __init__(self, model: Any, eos_token_ids: Sequence[int], pad_token_id: int, fast: bool = True) -> None:
         self.model, self.eos_token_ids, self.pad_token_id = model, list(eos_token_ids), pad_token_id
-        self.enabled = False
-        self.reason: str | None = "the fast path is turned off"
+        self.reason = why_not(model) if fast else "the fast path is turned off"
+        self.enabled = self.reason is None
+        self.tree = TreeModel(model)
+        self._drafter = Drafter()
+        self._weights: list[object] = []
 
     def weights_changed(self) -> None:
-        """Drops all that was computed from the weights."""
+        """Drops, and frees, all that was computed from the weights. Earlier answers are kept for drafting.
+
+        Ordinary in-place updates and a switch of adapter are noticed without it. Fused optimizers, and writes
+        through `.data`, are not.
+        """
+        self.tree.forget()
 
     def generate(
         self,
@@ -27,10 +51,59 @@ class Generator:
         min_p: float | None = None,
         seed: int | None = None,
     ) -> list[list[int]]:
+        """Each prompt's completion, with its EOS if it got that far. Temperature 0 is greedy.
+
+        Without a seed, sampling draws from torch's random state as `generate` would.
+        """
         options = Options(max_new_tokens, temperature, top_p, top_k, min_p)
-        completions = []
-        with evaluating(self.model), seeded(self.model.device, seed):
-            for start in range(0, len(prompts), 32):
-                batch = prompts[start : start + 32]
-                completions += generate_plainly(self.model, batch, options, self.eos_token_ids, self.pad_token_id)
-        return completions
+        with seeded(self.model.device, seed):
+            return [row for batch in self._batches(prompts, options) for row in self.generate_batch(batch, options)]
+
+    def generate_batch(self, prompts: Sequence[Sequence[int]], options: Options) -> list[list[int]]:
+        """As `generate`, with all the prompts in one batch however many they are."""
+        if not all(map(len, prompts)):
+            raise InputError("a prompt has no tokens, so there is nothing to continue")
+        with evaluating(self.model):
+            if not self.enabled:
+                return generate_plainly(self.model, prompts, options, self.eos_token_ids, self.pad_token_id)
+            if (weights := _fingerprint(self.model)) != self._weights:
+                self._weights = weights
+                self.weights_changed()
+            if torch.are_deterministic_algorithms_enabled():
+                # History decides the shapes of the passes, and shapes decide how kernels round.
+                self.tree, self._drafter = TreeModel(self.model), Drafter()
+            return Decoding(self.tree, self._drafter, prompts, options, self.eos_token_ids).run()
+
+    def _batches(self, prompts: Sequence[Sequence[int]], options: Options) -> Iterator[list[Sequence[int]]]:
+        """Cut alike for both paths, because a row's random numbers depend on its batch."""
+        room = _cache_tokens(self.model)
+        batch: list[Sequence[int]] = []
+        for prompt in prompts:
+            longest = max(map(len, [*batch, prompt])) + options.max_new_tokens
+            if batch and (len(batch) == _BATCH_ROWS or (len(batch) + 1) * longest > room):
+                yield batch
+                batch = []
+            batch.append(prompt)
+        if batch:
+            yield batch
+
+
+def _cache_tokens(model: Any) -> int:
+    """How many tokens' keys and values a batch may come to hold if its rows share nothing."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    room: float = _BATCH_CACHE_BYTES
+    if model.device.type == "cuda":
+        room = torch.cuda.get_device_properties(model.device).total_memory * _SHARE_OF_GPU
+    return int(room / (2 * config.num_hidden_layers * width * model.dtype.itemsize))
+
+
+def _fingerprint(model: Any) -> list[object]:
+    weights = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in model.parameters()]
+    adapters = [
+        (m.disable_adapters, tuple(m.active_adapters), tuple(m.merged_adapters), tuple(m.scaling.values()))
+        for m in model.modules()
+        if "lora_A" in m._modules
+    ]
+    return [weights, adapters]

@@ -34,7 +34,9 @@ def replaced(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
     """No gradients and no dropout. Each module gets its own mode back."""
-    with torch.no_grad(), replaced((module, "training", False) for module in model.modules()):
+    # On some CPUs, a 4-bit layer in eval mode repacks its weights for good, and can't be trained through afterwards.
+    modules = (module for module in model.modules() if "support_avx512bf16_for_cpu" not in vars(module))
+    with torch.no_grad(), replaced((module, "training", False) for module in modules):
         yield
 
 

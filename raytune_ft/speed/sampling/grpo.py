@@ -1,0 +1,90 @@
+"""Makes a GRPOTrainer sample through the fast generator."""
+
+from typing import Any
+
+from trl import GRPOTrainer
+
+from raytune_ft.core.errors import RunError
+from raytune_ft.speed.sampling.generator import Generator
+from raytune_ft.speed.sampling.options import Options
+from raytune_ft.speed.sampling.switches import base_model
+
+_SERVED = {"max_new_tokens", "do_sample", "temperature", "top_p", "top_k", "min_p", "eos_token_id"}
+_WITHOUT_EFFECT = {
+    "bos_token_id",
+    "cache_implementation",
+    "disable_compile",
+    "max_length",
+    "output_attentions",
+    "output_hidden_states",
+    "pad_token_id",
+    "transformers_version",
+    "use_cache",
+}
+
+
+def install(trainer: Any) -> str | None:
+    """Returns None, or the reason why the trainer was left as it is.
+
+    From the same random state the trainer gets the same completions as before, and the same state after them.
+    """
+    if reason := _why_not_this_trainer(trainer) or _why_not_these_settings(_settings(trainer)):
+        return reason
+    generator = Generator(trainer.model, [], trainer.generation_config.pad_token_id)
+    if not generator.enabled:
+        return generator.reason
+
+    def generate_single_turn(prompt_ids: list[list[int]], *_: Any, **__: Any) -> tuple[list[list[int]], None, None]:
+        settings = _settings(trainer)  # a callback may have changed them
+        if reason := _why_not_these_settings(settings):
+            raise RunError(f"{reason}, and was set after the fast sampler was installed. Set it before.")
+        generator.eos_token_ids = trainer.eos_token_ids
+        options = Options(
+            settings.max_new_tokens,
+            settings.temperature if settings.do_sample else 0.0,
+            settings.top_p,
+            max(settings.top_k, 0),
+            settings.min_p,
+        )
+        try:
+            return generator.generate_batch(prompt_ids, options), None, None
+        finally:
+            # The weights are about to change, and the backward pass can use the memory.
+            generator.weights_changed()
+
+    trainer._generate_single_turn = generate_single_turn
+    return None
+
+
+def _why_not_this_trainer(trainer: Any) -> str | None:
+    obstacles = {
+        "vLLM does the sampling": trainer.use_vllm,
+        "continuous batching does the sampling": trainer.use_transformers_continuous_batching,
+        "a rollout function does the sampling": trainer.rollout_func is not None,
+        "the trainer has its own way to sample": (
+            type(trainer)._generate_single_turn is not GRPOTrainer._generate_single_turn
+        ),
+        "the model calls tools": trainer.tools or trainer.environment_factories,
+        "prompts may hold images": trainer._is_vlm,
+        "the weights are sharded": trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled,
+    }
+    if reason := next((reason for reason, present in obstacles.items() if present), None):
+        return reason
+    if trainer.generation_config.eos_token_id != trainer.eos_token_ids:
+        return "generation_kwargs sets end tokens of its own"
+    return None
+
+
+def _settings(trainer: Any) -> Any:
+    """What `generate` would go by: the trainer's settings, then the model's own, then the defaults."""
+    return base_model(trainer.model)._prepare_generation_config(trainer.generation_config)[0]
+
+
+def _why_not_these_settings(settings: Any) -> str | None:
+    defaults = settings._get_default_generation_params()
+    for name, value in settings.to_dict().items():
+        if not (name.startswith("_") or name in _SERVED | _WITHOUT_EFFECT or value in (None, defaults.get(name))):
+            return f"the generation setting {name}={value} needs `generate`"
+    if settings.max_new_tokens is None:
+        return "completions without max_completion_length need `generate`"
+    return None
