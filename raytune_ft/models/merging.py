@@ -1,0 +1,212 @@
+"""Merges an adapter into its base, one tensor at a time."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from peft import LoraConfig, PeftModel, load_peft_weights
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.files import read_json, whole_folder, write_json
+from raytune_ft.models.devices import Device
+from raytune_ft.models.identity import adapter_base, adapter_config, config_file
+from raytune_ft.models.loading import empty_model, has_mamba_layers, weights_dtype
+from raytune_ft.models.settings import ModelSpec
+from raytune_ft.models.tokenizers import load_config
+from raytune_ft.models.weights import Weights, model_file, write_weights
+
+QloraBase = Literal["dequantized", "original"]
+
+# With these settings of an adapter alone, a layer's change is a multiple of B @ A.
+_PLAIN_SETTINGS = {
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "fan_in_fan_out", "init_lora_weights"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("task_type", "base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"),
+}
+
+
+@dataclass(frozen=True)
+class _Change:
+    down: torch.Tensor  # [rank, inputs]
+    up: torch.Tensor  # [outputs, rank]
+    scale: float
+
+
+def merge_to_folder(
+    spec: ModelSpec,
+    folder: Path,
+    dtype: str | None = None,
+    *,
+    tokenizer: Any = None,
+    qlora_base: QloraBase = "dequantized",
+    on_tensor: Callable[[], None] = lambda: None,
+) -> None:
+    """Saves an adapter with its base, or a whole model, as a whole unquantised model. `folder` appears complete or not.
+
+    `dtype` defaults to the one that `spec` is loaded in here. Where `spec` quantises a base on loading, `qlora_base`
+    chooses between the weights that the adapter was trained on and those in the base's files. `on_tensor` is called
+    all along, and may raise to stop the work.
+    """
+    check_mergeable(spec)
+    base = adapter_base(spec) or spec
+    loaded_as = weights_dtype(spec, Device.best())
+    saved_as = getattr(torch, dtype) if dtype else loaded_as
+    skeleton = empty_model(base)
+    weights = Weights(base)
+    layers = weights.names_in(skeleton)
+    changes = _plain_changes(spec, skeleton, set(layers.values()))
+    rounded_in_training = base is not spec and spec.quantize and not _quantization(base)
+    through_nf4 = _nf4_layers(skeleton) if rounded_in_training and qlora_base == "dequantized" else set()
+
+    def merged_tensors() -> Iterator[torch.Tensor]:
+        for name, in_model in layers.items():
+            on_tensor()
+            tensor = weights.read(name)
+            if in_model in through_nf4 or in_model in (changes or ()) or weights.is_quantized(name):
+                transposed = isinstance(skeleton.get_submodule(in_model.rpartition(".")[0]), Conv1D)
+                matrix = tensor.T if transposed and not weights.is_quantized(name) else tensor  # [outputs, inputs]
+                if in_model in through_nf4:
+                    matrix = _nf4_round_trip(matrix.to(loaded_as))
+                if changes and (change := changes.get(in_model)):
+                    matrix = _changed(matrix, change, name, spec)
+                tensor = matrix.T if transposed else matrix
+            yield _cast(tensor, torch.float32 if _stays_fp32(in_model, skeleton) else saved_as, name)
+
+    with whole_folder(folder) as partial:
+        write_weights(partial, list(layers), merged_tensors())
+        _copy_config(base, partial, saved_as)
+        if changes is None:
+            _merge_with_peft(spec, partial, saved_as)
+        _copy_generation_config(spec, base, partial)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(partial)
+
+
+def check_mergeable(spec: ModelSpec) -> None:
+    """Needs no weights, so it can be asked before training."""
+    quantization = _quantization(spec)
+    if quantization and not (quantization.get("load_in_4bit") or quantization.get("_load_in_4bit")):
+        raise InputError(
+            f"model '{spec.path}' is quantised with {quantization.get('quant_method')}, and only bitsandbytes' 4-bit "
+            "weights can be merged into; start from the unquantised model, with `quantize: nf4` if memory is short"
+        )
+    if (config := adapter_config(spec)) and config.get("num_virtual_tokens"):
+        raise InputError(f"'{spec.path}' is a {config['peft_type']} adapter, which has no weights to merge")
+
+
+def _quantization(spec: ModelSpec) -> dict[str, Any] | None:
+    return getattr(load_config(spec), "quantization_config", None)
+
+
+def _plain_changes(spec: ModelSpec, skeleton: Any, stored: set[str]) -> dict[str, _Change] | None:
+    """By the name of the weight that each is added to. None where the adapter is more than LoRA on linear layers."""
+    if (config := adapter_config(spec)) is None:
+        return {}
+    defaults = LoraConfig().to_dict()
+    if config.get("init_lora_weights", True) not in (True, False, "gaussian") or any(
+        value and value != defaults.get(key) for key, value in config.items() if key not in _PLAIN_SETTINGS
+    ):
+        return None
+    tensors = load_peft_weights(spec.path, device="cpu", revision=spec.revision)
+    scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
+    changes = {
+        key.removeprefix("base_model.model.").replace(".lora_A.", "."): _Change(
+            down, tensors[key.replace(".lora_A.", ".lora_B.")], scale
+        )
+        for key, down in tensors.items()
+        if key.endswith(".lora_A.weight")
+    }
+    if not tensors:
+        raise InputError(f"adapter '{spec.path}' holds no weights")
+    if unknown := sorted(set(changes) - set(skeleton.state_dict())):
+        raise InputError(f"adapter '{spec.path}' does not fit its base, which has no {unknown[0]}")
+    tied = {*skeleton.all_tied_weights_keys, *skeleton.all_tied_weights_keys.values()}
+    return changes if 2 * len(changes) == len(tensors) and set(changes) <= stored - tied else None
+
+
+def _changed(matrix: torch.Tensor, change: _Change, name: str, spec: ModelSpec) -> torch.Tensor:
+    if matrix.shape != (change.up.shape[0], change.down.shape[1]):
+        raise InputError(f"adapter '{spec.path}' does not fit its base: {name} has another shape")
+    return matrix.float().addmm_(change.up.float(), change.down.float(), alpha=change.scale)
+
+
+def _nf4_layers(skeleton: Any) -> set[str]:
+    """The weights that `load_model` quantises."""
+    named = ["lm_head", "out_proj"] if has_mamba_layers(skeleton.config) else None
+    exact = HfQuantizer.get_modules_to_not_convert(skeleton, named, skeleton._keep_in_fp32_modules)
+    return {
+        f"{name}.weight"
+        for name, module in skeleton.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) and should_convert_module(name, exact)
+    }
+
+
+def _nf4_round_trip(matrix: torch.Tensor) -> torch.Tensor:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    on_device = matrix.contiguous().to("cuda" if torch.cuda.is_available() else "cpu")
+    packed, state = quantize_4bit(on_device, blocksize=64, compress_statistics=True, quant_type="nf4")
+    return dequantize_4bit(packed, state).reshape(matrix.shape).cpu()
+
+
+def _stays_fp32(name: str, skeleton: Any) -> bool:
+    return any(part in name for part in skeleton._keep_in_fp32_modules_strict or ())
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return tensor
+    cast = tensor.to(dtype)
+    if not all(bound.isfinite() for bound in cast.aminmax()):
+        if tensor.isfinite().all():
+            raise RunError(f"{name} has values too large for {str(dtype).removeprefix('torch.')}; use bfloat16")
+        raise RunError(f"{name} holds NaN or infinite values: the model or its adapter is broken")
+    return cast
+
+
+def _merge_with_peft(spec: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
+    """For DoRA, trained embeddings and the like. Loads the whole base from `folder`, and replaces it."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    adapted = PeftModel.from_pretrained(model, spec.path, revision=spec.revision, torch_device="cpu")
+    if was_tied := head.weight is embeddings.weight:  # a change to one would be merged into both
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    model = adapted.merge_and_unload(safe_merge=True)
+    same = torch.equal(model.get_output_embeddings().weight, model.get_input_embeddings().weight)
+    config = read_json(folder / "config.json")
+    model.config.tie_word_embeddings = config["tie_word_embeddings"] = was_tied and same
+    if was_tied and same:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    for file in folder.glob("model*.safetensors*"):
+        file.unlink()
+    model.save_pretrained(folder)
+    write_json(folder / "config.json", config)
+
+
+def _copy_config(base: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
+    # As its publisher wrote it, since older libraries and other runtimes can't read the newest spelling.
+    config = read_json(config_file(base))
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+        for key in {"dtype", "torch_dtype"} & set(part):
+            part[key] = str(dtype).removeprefix("torch.")
+    write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
+    if "auto_map" in config:
+        for code in config_file(base).parent.glob("*.py"):
+            shutil.copyfile(code, folder / code.name)
+
+
+def _copy_generation_config(spec: ModelSpec, base: ModelSpec, folder: Path) -> None:
+    name = "generation_config.json"
+    if file := model_file(spec, name) or model_file(base, name):
+        shutil.copyfile(file, folder / name)
+    else:
+        GenerationConfig.from_model_config(load_config(base)).to_json_file(folder / name)
