@@ -1,0 +1,68 @@
+"""Parquet and Arrow files, and hub data sets."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.data.columns import BadRow
+from raytune_ft.data.sources import HUB, Source, format_of, hub_commit
+from raytune_ft.data.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, Parsed
+
+
+def read_arrow(file: Path) -> Iterator[Parsed]:
+    try:
+        with file.open("rb") as stream:
+            if format_of(file) == "parquet":
+                # Buffered and not read ahead, so that memory doesn't grow with the size of a row group.
+                table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                batches = table.iter_batches(batch_size=256, use_threads=False)
+            elif stream.peek(6).startswith(b"ARROW1"):
+                reader = pa.ipc.open_file(stream)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(stream)
+            yield from _numbered(row for batch in batches for row in batch.to_pylist())
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{file} can't be read as {format_of(file)}: {error}") from error
+
+
+def read_hub(source: Source) -> Iterator[Parsed]:
+    import datasets
+
+    name, commit = source.path.removeprefix(HUB), hub_commit(source.path, source.revision)
+    had_bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        # With a limit, only the start of what may be a huge set is fetched.
+        rows = datasets.load_dataset(
+            name, source.subset, split=source.split or "train", revision=commit, streaming=source.limit is not None
+        )
+        yield from _numbered(rows)
+    except Exception as error:
+        raise InputError(f"the hub data set '{name}' can't be read: {error}") from error
+    finally:
+        if had_bars:
+            datasets.enable_progress_bars()
+
+
+def _numbered(rows: Iterable[dict[str, Any]]) -> Iterator[Parsed]:
+    for number, row in enumerate(rows, start=1):
+        values = {name: _without_nulls(value) for name, value in row.items()}
+        yield number, BadRow(TOO_LARGE) if _characters(values) > MAX_ROW_CHARACTERS else values
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every record each key that any record has, which would add null arguments to tool calls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1

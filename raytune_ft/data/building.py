@@ -1,0 +1,158 @@
+"""Runs both passes over a stage's data, and reports on them."""
+
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.data.chat import Renderer
+from raytune_ft.data.examples import NO_TRAINED_TOKENS, SCHEMAS
+from raytune_ft.data.intake import Intake, Rows, feeds_of
+from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.report import Report, Sample
+from raytune_ft.data.selection import Indices, generator, hold_out, repeated
+from raytune_ft.data.shapes import Kind
+from raytune_ft.data.writing import Packer, Totals, samples_of, write_examples
+
+TRAIN, VALIDATION = "train.arrow", "validation.arrow"
+
+
+@dataclass(frozen=True)
+class _Written:
+    rows: Indices  # each row that reached the file, once
+    totals: Totals
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Builder:
+    kind: Kind
+    tokenizer: Any
+    rendering: Rendering
+    folder: Path
+
+    def build(self, rows: Rows, validation: Rows | float | None) -> Report:
+        seed = self.rendering.seed
+        with ExitStack() as spools:
+            intake = self._read(rows, "train on", spools)
+            held = hold_out(intake, validation, seed) if isinstance(validation, float) else np.zeros(len(intake), bool)
+            other = None
+            if validation is not None and not isinstance(validation, float):
+                other = self._read(validation, "validate on", spools)
+
+            order = repeated(intake, held, seed)
+            chosen = len(np.unique(order))
+            if self.kind == "cpt":
+                generator(seed, "documents").shuffle(order)
+            train = self._write(TRAIN, intake, order, self.rendering.max_tokens)
+            intake.dropped["left out by a repeat below 1"] = int((~held).sum()) - chosen
+            intake.dropped["beyond max_tokens"] = chosen - len(train.rows)
+
+            checked = None
+            if other is not None:
+                checked = self._write(VALIDATION, other, repeated(other, np.zeros(len(other), bool), seed), None)
+            elif held.any():
+                checked = self._write(VALIDATION, intake, np.flatnonzero(held), None)
+        return self._report(intake, train, other, checked)
+
+    def _read(self, rows: Rows, purpose: str, spools: ExitStack) -> Intake:
+        spool = spools.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
+        intake = Intake(self.kind, self.tokenizer, self.rendering, spool)
+        for feed in feeds_of(rows, self.kind):
+            intake.take(feed)
+        if not len(intake):
+            names = ", ".join(source.path for source, _ in intake.sources)
+            why = [f"{count} dropped: {reason}" for reason, count in intake.dropped.items()] or ["it is empty"]
+            if any("max_length" in reason for reason in intake.dropped):
+                why.append(f"max_length is {self.rendering.max_length}")
+            why += [warning for warning in intake.warnings if not warning.endswith("gave no rows")]
+            raise InputError(f"{names}: no rows to {purpose} ({'; '.join(why)})")
+        return intake
+
+    def _write(self, name: str, intake: Intake, order: Indices, budget: int | None) -> _Written:
+        path, schema = self.folder / name, SCHEMAS[self.kind]
+        if self.kind == "cpt":
+            packer = Packer(Renderer(self.tokenizer, self.rendering), intake, order, budget)
+            totals = write_examples(path, schema, packer)
+            if not totals.examples:
+                raise InputError(f"{intake.sources[0][0].path}: {NO_TRAINED_TOKENS}, as the text is a single token")
+            if packer.cut_short:
+                intake.truncated["document cut at max_tokens"] += 1
+            rows, shown = np.unique(order[: packer.documents]), [[example] for example in packer.first]
+        else:
+            totals = write_examples(path, schema, (example for index in order for example in intake[index]))
+            rows = np.unique(order)
+            shown = [intake[index] for index in _rows_to_show(intake, rows)]
+        return _Written(rows, totals, [sample for row in shown for sample in samples_of(row, self.tokenizer)])
+
+    def _report(self, intake: Intake, train: _Written, other: Intake | None, checked: _Written | None) -> Report:
+        identities = np.asarray(intake.identities)
+        held_out = len(checked.rows) if checked and other is None else 0
+        shared = int(np.isin(identities[train.rows], np.asarray(other.identities)).sum()) if other is not None else 0
+        warnings = _warnings(intake) + self._kind_warnings(train)
+        if shared:
+            warnings.append(f"{_rows(shared)}: also in validation, whose figures will look better than they are")
+        validation = None
+        if checked:
+            validation = {
+                "rows": len(checked.rows),
+                "dropped": _counts(other.dropped) if other is not None else {},
+                "truncated": _counts(other.truncated) if other is not None else {},
+                "examples": checked.totals.examples,
+                "tokens": checked.totals.tokens,
+                "loss_tokens": checked.totals.loss_tokens,
+            }
+        if other is not None:
+            said = intake.notes.keys()
+            warnings += [f"validation: {text}" for text in _warnings(other) if not text.endswith(tuple(said))]
+        return Report(
+            rows=len(train.rows) + held_out,
+            dropped=_counts(intake.dropped),
+            truncated=_counts(intake.truncated),
+            held_out=held_out,
+            duplicates=len(identities) - len(np.unique(identities)),
+            also_in_validation=shared,
+            examples=train.totals.examples,
+            tokens=train.totals.tokens,
+            loss_tokens=train.totals.loss_tokens,
+            lengths=train.totals.spread(),
+            validation=validation,
+            columns=intake.columns,
+            warnings=warnings,
+            samples=train.samples,
+        )
+
+    def _kind_warnings(self, train: _Written) -> list[str]:
+        warnings, budget = [], self.rendering.max_tokens
+        if self.kind == "cpt" and self.tokenizer.eos_token_id is None:
+            warnings.append("missing EOS: the tokenizer has none, so nothing marks the end of a document")
+        if self.kind == "cpt" and budget and train.totals.tokens < budget - 1:
+            warnings.append(f"the data has {train.totals.tokens:,} tokens, fewer than max_tokens ({budget:,})")
+        return warnings
+
+
+def _rows_to_show(intake: Intake, rows: Indices) -> list[int]:
+    """The first row of each source, and further ones up to three."""
+    firsts = {int(row) for _, span in intake.sources[:8] for row in rows[np.searchsorted(rows, span.start) :][:1]}
+    further = [int(row) for row in rows[:3] if row not in firsts]
+    return sorted([*firsts, *further[: max(0, 3 - len(firsts))]])
+
+
+def _warnings(intake: Intake) -> list[str]:
+    warnings = intake.warnings + [f"{_rows(count)}: {note}" for note, count in sorted(intake.notes.items())]
+    if count := intake.dropped[NO_TRAINED_TOKENS]:
+        warnings.append(f"{_rows(count)}: {NO_TRAINED_TOKENS}, as in a conversation without the assistant; dropped")
+    return warnings
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def _counts(counter: Counter[str]) -> dict[str, int]:
+    return {reason: count for reason, count in counter.most_common() if count}

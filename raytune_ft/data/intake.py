@@ -1,0 +1,118 @@
+"""The first pass over the data: every row is checked, counted and set aside on disk."""
+
+import hashlib
+import json
+import pickle
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import IO, Any
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.data.columns import BadRow, Fields
+from raytune_ft.data.examples import ExampleMaker, Shape, shape_of
+from raytune_ft.data.questions import Counting, Question, infer_counting
+from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.rows import Row, rows_and_faults
+from raytune_ft.data.shapes import Dropped, Kind
+from raytune_ft.data.sources import Source
+
+Rows = Sequence[Source] | Sequence[dict[str, Any]]
+BAD_ROW = "bad row"
+
+
+@dataclass(frozen=True)
+class Feed:
+    source: Source
+    read: Callable[[], Iterator[Row]]
+
+
+def feeds_of(rows: Rows, kind: Kind) -> list[Feed]:
+    if sources := [source for source in rows if isinstance(source, Source)]:
+        text_rows = "file" if kind == "cpt" else "line"
+        return [Feed(source, partial(rows_and_faults, source, text_rows)) for source in sources]
+    name = "the rows given"
+    given = [Row(values, name, number, "row") for number, values in enumerate(rows, 1) if isinstance(values, dict)]
+    return [Feed(Source.model_construct(path=name), lambda: iter(given))]
+
+
+class Intake:
+    """Holds 16 bytes of memory for each kept row, whatever its size. A CPT document is kept as text."""
+
+    def __init__(self, kind: Kind, tokenizer: Any, rendering: Rendering, spool: IO[bytes]) -> None:
+        self._kind, self._rendering, self._spool = kind, rendering, spool
+        self._make = ExampleMaker(tokenizer, rendering)
+        self._offsets = array("q")
+        self.identities = array("Q")
+        self.sources: list[tuple[Source, range]] = []
+        self.dropped: Counter[str] = Counter()
+        self.truncated: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
+        self.warnings: list[str] = []
+        self.columns: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, index: int) -> Any:
+        self._spool.seek(self._offsets[index])
+        return pickle.load(self._spool)
+
+    def take(self, feed: Feed) -> None:
+        source, start = feed.source, len(self)
+        counting = cache(lambda: _counting(feed))
+        first_fault = ""
+        for row in feed.read():
+            try:
+                self._keep(row, source, counting)
+            except Dropped as reason:
+                self.dropped[str(reason)] += 1
+            except BadRow as fault:
+                if not source.skip_bad_rows:
+                    raise InputError(f"{row.where}: {fault}") from None
+                self.dropped[BAD_ROW] += 1
+                first_fault = first_fault or f"{Path(row.file).name}, {row.unit} {row.line}: {fault}"
+        self.sources.append((source, range(start, len(self))))
+        if first_fault:
+            self.warnings.append(f"bad rows were skipped, the first at {first_fault}")
+        if start == len(self):
+            self.warnings.append(f"{Path(source.path).name} gave no rows")
+        if unread := source.unread_files():
+            self.warnings.append(f"files of unknown format were not read: {unread[0].name}, {len(unread)} in all")
+
+    def _keep(self, row: Row, source: Source, counting: Callable[[], Counting]) -> None:
+        if row.fault:
+            raise row.fault
+        fields = Fields(row.values, source.columns)
+        shape = shape_of(self._kind, fields, self._rendering, counting)
+        identity = _identity(shape)
+        kept: Any = shape
+        if self._kind != "cpt":
+            kept, found = self._make(shape, row.values)
+            self.truncated.update(found.truncated)
+            self.notes.update(found.notes)
+        self.columns = self.columns | fields.used | self.columns
+        self.identities.append(identity)
+        self._offsets.append(self._spool.tell())
+        pickle.dump(kept, self._spool)
+
+
+def _counting(feed: Feed) -> Counting:
+    if feed.source.answers_from is not None:
+        return feed.source.answers_from
+    return infer_counting((row.where, Fields(row.values, feed.source.columns)) for row in feed.read())
+
+
+def _identity(shape: Shape) -> int:
+    """Equal for rows that teach the same, whatever their format and their other columns."""
+    content: Any = asdict(shape) if is_dataclass(shape) else shape
+    if isinstance(shape, Question):
+        content = [shape.question, sorted(shape.options), shape.options[shape.answer]]
+    text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+    try:
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+    except UnicodeEncodeError as error:
+        raise BadRow(f"the text holds half of a character, {text[error.start]!a}, as if cut in an emoji") from None

@@ -1,0 +1,131 @@
+"""A stage's data as memory-mapped data sets, made once for each content, tokenizer and rendering."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from datasets.table import MemoryMappedTable
+from filelock import FileLock
+
+from raytune_ft.core.digests import digest_of, file_digest
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.files import cache_folder, whole_folder, write_json
+from raytune_ft.data.building import TRAIN, VALIDATION, Builder
+from raytune_ft.data.chat import render_prompt
+from raytune_ft.data.columns import BadRow, Fields
+from raytune_ft.data.intake import Rows
+from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.report import Report
+from raytune_ft.data.rows import read_rows, rows_and_faults
+from raytune_ft.data.shapes import Kind, kind_of
+from raytune_ft.data.sources import Source, existing_files, fingerprint
+
+__all__ = ["Kind", "Prepared", "detect_kind", "prepare", "read_rows", "render_prompt"]
+
+_REPORT = "report.json"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Dataset
+    validation: Dataset | None
+    report: Report
+    key: str
+
+
+def prepare(
+    kind: Kind, rows: Rows, tokenizer: Any, rendering: Rendering, validation: Rows | float | None = None
+) -> Prepared:
+    if isinstance(validation, int | float):
+        validation = float(validation) or None
+    settings = rendering.model_dump(mode="json")
+    key = digest_of([_code(), kind, _content(rows), _content(validation), _tokenizer_digest(tokenizer), settings])[:32]
+    folder = cache_folder() / "data" / key
+    if not _is_whole(folder):
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not _is_whole(folder):
+                    _build(folder, kind, rows, tokenizer, rendering, validation)
+        except OSError as error:
+            raise RunError(
+                f"can't write to {folder.parent}: {error}. Set RAYTUNE_FT_CACHE to another folder."
+            ) from error
+    report = Report.from_json(json.loads((folder / _REPORT).read_text(encoding="utf-8"))["report"])
+    held_out = _mapped(folder / VALIDATION) if report.validation else None
+    return Prepared(_mapped(folder / TRAIN), held_out, report, key)
+
+
+def _build(
+    folder: Path, kind: Kind, rows: Rows, tokenizer: Any, rendering: Rendering, validation: Rows | float | None
+) -> None:
+    for left_by_a_killed_process in folder.parent.glob(f".{folder.name}.*.partial"):
+        shutil.rmtree(left_by_a_killed_process, ignore_errors=True)
+    with whole_folder(folder) as scratch:
+        report = Builder(kind, tokenizer, rendering, scratch).build(rows, validation)
+        sizes = {file.name: file.stat().st_size for file in scratch.glob("*.arrow")}
+        write_json(scratch / _REPORT, {"report": report.to_json(), "sizes": sizes})
+
+
+def _is_whole(folder: Path) -> bool:
+    """An Arrow stream that was cut short can still open, with fewer rows."""
+    try:
+        sizes = json.loads((folder / _REPORT).read_text(encoding="utf-8"))["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _mapped(file: Path) -> Dataset:
+    return Dataset(MemoryMappedTable.from_file(str(file)), fingerprint=digest_of([file.parent.name, file.name])[:16])
+
+
+def _content(rows: Rows | float | None) -> Any:
+    if rows is None or isinstance(rows, float):
+        return rows
+    if sources := [source for source in rows if isinstance(source, Source)]:
+        # The report's warnings name files, so their names count here, though their folders don't.
+        files = [existing_files(source) + source.unread_files() for source in sources if not source.on_hub]
+        return [fingerprint(sources), [[file.name for file in listed] for listed in files]]
+    return hashlib.sha256(json.dumps(list(rows), default=str).encode()).hexdigest()
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    # The call also resets the padding and truncation that earlier calls left in the backend.
+    probe = tokenizer("A probe: 12 é\n")["input_ids"]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    special = [tokenizer.bos_token, tokenizer.eos_token, getattr(tokenizer, "split_special_tokens", False)]
+    return digest_of([hashlib.sha256(rules.encode()).hexdigest(), probe, special, tokenizer.chat_template])
+
+
+@cache
+def _code() -> list[str]:
+    """A release that renders rows differently must not find the old results."""
+    return [file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
+
+
+def detect_kind(sources: Sequence[Source]) -> Kind:
+    """The kind of the sources' first rows. Plain text is `cpt`."""
+    kinds = {_kind_of(source): source.path for source in sources}
+    if len(kinds) > 1:
+        raise InputError(f"the sources differ: {', '.join(f'{path} is {kind}' for kind, path in kinds.items())}")
+    return next(iter(kinds))
+
+
+def _kind_of(source: Source) -> Kind:
+    for row in rows_and_faults(source):
+        try:
+            if row.fault:
+                raise row.fault
+            return kind_of(Fields(row.values, source.columns))
+        except BadRow as fault:
+            if not source.skip_bad_rows:
+                raise InputError(f"{row.where}: {fault}") from None
+    raise InputError(f"{source.path} has no rows that can be read")

@@ -1,0 +1,35 @@
+"""How rows become tokens."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from raytune_ft.core.settings import Settings
+
+MCQ_TEMPLATE = "{question}\n{options}\nReply with the number of the right option.\nAnswer:"
+_SET_BY_US = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "tokenize"}
+
+
+class Rendering(Settings):
+    max_length: int = Field(2048, ge=2)
+    max_prompt_length: int | None = Field(None, ge=1)
+    seed: int = 42
+    chat: Literal["auto"] | bool = "auto"
+    template_options: dict[str, Any] = Field(default_factory=dict)
+    template: str = MCQ_TEMPLATE
+    overlong: Literal["cut", "drop"] = "cut"
+    max_tokens: int | None = Field(None, ge=2)
+
+    @field_validator("template")
+    @classmethod
+    def _has_both_fields(cls, template: str) -> str:
+        if missing := [field for field in ("{question}", "{options}") if field not in template]:
+            raise ValueError(f"the template needs {' and '.join(missing)}")
+        return template
+
+    @field_validator("template_options")
+    @classmethod
+    def _only_template_variables(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(_SET_BY_US & options.keys()):
+            raise ValueError(f"'{taken[0]}' can't be set here: template_options holds the chat template's variables")
+        return options

@@ -1,0 +1,208 @@
+"""Where rows come from: a file, a folder, a glob or a hub data set."""
+
+import codecs
+import glob
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from raytune_ft.core.digests import digest_of, file_digest
+from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.settings import Settings, job_folder
+from raytune_ft.data.columns import USUAL_NAMES, Column
+
+HUB = "hf://"
+FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".txt": "text",
+    ".md": "text",
+}
+_COMPRESSED = (".gz", ".bz2", ".xz")
+_NOT_DATA = re.compile(r"(readme|license)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|[._].*", re.IGNORECASE)
+_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+
+
+class Source(Settings):
+    path: str
+    columns: dict[str, Column | tuple[Column, ...]] = Field(default_factory=dict)
+    repeat: float = Field(1.0, gt=0, le=10_000)
+    limit: int | None = Field(None, ge=1)
+    split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    skip_bad_rows: bool = False
+    answers_from: Literal[0, 1, "text"] | None = None
+    separator: str | None = Field(None, min_length=1, max_length=1)
+    header: bool | None = None
+    encoding: str | None = None
+    text_rows: Literal["file", "paragraph", "line"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _locate(cls, path: Any, info: ValidationInfo) -> Any:
+        if not isinstance(path, str | Path):
+            return path
+        path = str(path)
+        if not path.strip():
+            raise ValueError("the path is empty")
+        if path.startswith(HUB):
+            return HUB + path.removeprefix(HUB).removeprefix("datasets/")
+        if "://" in path:
+            raise ValueError(f"'{path}' is an address; give a local path, or a hub data set as owner/name")
+        folder = job_folder(info).resolve()
+        local = folder / Path(path).expanduser()
+        if local.exists():
+            return str(local.resolve())
+        if glob.has_magic(path):
+            return str(Path(glob.escape(str(folder))) / Path(path).expanduser())
+        could_be_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not local.parent.exists()
+        if could_be_on_hub and not format_of(local):
+            return HUB + path
+        beside = [file.name for file in local.parent.iterdir()] if local.parent.is_dir() else []
+        hint = did_you_mean(local.name, beside) if len(beside) <= 20 else ""
+        raise ValueError(f"no such file or folder: {local}" + (f"; {hint}" if hint.startswith("did") else ""))
+
+    @field_validator("columns")
+    @classmethod
+    def _known_fields(cls, columns: dict[str, Any]) -> dict[str, Any]:
+        for field, column in columns.items():
+            if field not in USUAL_NAMES:
+                swapped = isinstance(column, str) and column in USUAL_NAMES
+                hint = f"write it as {{{column}: {field}}}" if swapped else did_you_mean(field, USUAL_NAMES)
+                raise ValueError(f"'{field}' is not a field that rows are read into; {hint}")
+            if isinstance(column, tuple) and field not in ("options", "teacher_probs"):
+                raise ValueError(f"'{field}' takes one column, not a list")
+        return columns
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            return encoding and codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"no encoding is called '{encoding}'") from None
+
+    @model_validator(mode="after")
+    def _has_files(self) -> Self:
+        if not self.on_hub:
+            if self.subset or self.revision:
+                raise ValueError(f"subset and revision are for hub data sets, but {self.path} is local")
+            self.files()
+        return self
+
+    @property
+    def on_hub(self) -> bool:
+        return self.path.startswith(HUB)
+
+    def files(self) -> list[Path]:
+        """The files to read, in an order that is the same on every machine."""
+        found = self._listed()
+        files = [file for file in found if format_of(file)]
+        if not files:
+            cause = f"can't tell the format of {found[0]}" if found else f"no data files at {self.path}"
+            raise ValueError(f"{cause}; the formats are {', '.join(FORMATS)}, compressed or not")
+        splits = {file: self._split_of(file) for file in files}
+        if self.split:
+            files = [file for file in files if _SPLITS.get(self.split, self.split) in splits[file]]
+            if not files:
+                raise ValueError(f"no file at {self.path} has the split '{self.split}' in its name")
+        elif Path(self.path).is_dir():
+            named = sorted({word for words in splits.values() for word in words if word in _SPLITS})
+            if "train" in named and len(named) > 1:
+                raise ValueError(f"{self.path} holds {' and '.join(named)} files; choose with `split:` or a glob")
+        return files
+
+    def unread_files(self) -> list[Path]:
+        return [] if self.on_hub else [file for file in self._listed() if not format_of(file)]
+
+    def _listed(self) -> list[Path]:
+        root = Path(self.path)
+        if root.is_file():
+            return [root]
+        pattern = f"{glob.escape(self.path)}/**" if root.is_dir() else self.path
+        found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        return sorted(file for file in found if file.is_file() and not _NOT_DATA.fullmatch(file.name))
+
+    def _split_of(self, file: Path) -> set[str]:
+        name = str(file.relative_to(self.path)) if Path(self.path).is_dir() else f"{file.parent.name}/{file.name}"
+        return {_SPLITS.get(word, word) for word in re.split(r"[\W_]+", name.lower())}
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(_as_list)]
+
+
+def as_sources(value: Any) -> tuple[Source, ...]:
+    """For a command's argument, where there is no job file whose line could be named."""
+    try:
+        return TypeAdapter(Sources).validate_python(value)
+    except ValidationError as error:
+        raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def format_of(file: Path) -> str | None:
+    name = Path(file.name.lower())
+    return FORMATS.get(Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix)
+
+
+def existing_files(source: Source) -> list[Path]:
+    try:
+        return source.files()
+    except ValueError as error:  # they were there when the job was read
+        raise InputError(str(error)) from None
+
+
+def fingerprint(sources: Sequence[Source]) -> str:
+    """Changes with the sources' content and settings, not with where they lie."""
+    return digest_of([[source.model_dump(mode="json", exclude={"path"}), _content(source)] for source in sources])
+
+
+def _content(source: Source) -> Any:
+    if source.on_hub:
+        return [source.path, hub_commit(source.path, source.revision)]
+    try:
+        return [[format_of(file), file_digest(file)] for file in existing_files(source)]
+    except OSError as error:
+        raise InputError(f"{error.filename} can't be read: {error.strerror}") from None
+
+
+@cache
+def hub_commit(path: str, revision: str | None) -> str:
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    from huggingface_hub import HfApi
+
+    name = path.removeprefix(HUB)
+    try:
+        return str(HfApi().dataset_info(name, revision=revision, timeout=20).sha)
+    except Exception as error:
+        raise InputError(
+            f"'{name}' is no local file, and looking it up as a hub data set failed: {error}\n"
+            "To work offline from a downloaded copy, set `revision:` to its commit."
+        ) from error

@@ -1,0 +1,109 @@
+"""Lines of a text file, however it was compressed, encoded or ended."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.data.columns import BadRow
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
+
+# What every format's reader yields: a line number, and the row there or what is wrong with it.
+Parsed = tuple[int, dict[str, Any] | BadRow]
+
+_DOCUMENT_CHARACTERS = 100_000
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive or a spreadsheet; unpack it, or save it as CSV",
+    b"PAR1": "is a Parquet file; name it .parquet",
+}
+
+
+@contextmanager
+def open_text(file: Path, encoding: str | None) -> Iterator[IO[str]]:
+    """Bytes that don't decode are kept as surrogates, so that `decoding_fault` can name their line."""
+    try:
+        with file.open("rb") as raw:
+            magic = raw.peek(8)
+            opener = next((opener for start, opener in _OPENERS.items() if re.match(start, magic)), None)
+            stream = opener(raw) if opener else raw
+            head = stream.read(256)
+            stream.seek(0)
+            for start, cause in _NOT_TEXT.items():
+                if head.startswith(start):
+                    raise InputError(f"{file} {cause}")
+            with io.TextIOWrapper(stream, _encoding_of(head, encoding), errors="surrogateescape") as text:
+                yield text
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{file} can't be read: {error}") from error
+
+
+def _encoding_of(head: bytes, chosen: str | None) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if chosen:
+        return chosen
+    if head.count(0) > len(head) // 8:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    return "utf-8"
+
+
+def lines_of(text: IO[str], file: Path) -> Iterator[str]:
+    number = 0
+    while line := text.readline(MAX_ROW_CHARACTERS + 2):
+        number += 1
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            raise InputError(f"{file}, line {number}: {TOO_LARGE}")
+        yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+
+
+def decoding_fault(text: str) -> BadRow | None:
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        return BadRow(
+            f"the byte 0x{ord(found[0]) - 0xDC00:02x} is not valid in the file's encoding; "
+            "save it as UTF-8, or name its encoding, as in `encoding: cp1252`"
+        )
+    return None
+
+
+def read_text(file: Path, encoding: str | None, unit: str) -> Iterator[Parsed]:
+    """One row per line, paragraph or file. A long file is parted at a blank line, so that it needn't fit in memory."""
+    with open_text(file, encoding) as text:
+        gathered: list[str] = []
+        first = size = 0
+        for number, line in enumerate(lines_of(text, file), start=1):
+            blank = line.isspace() or not line
+            if fault := decoding_fault(line):
+                yield number, fault
+            elif gathered or not blank:
+                first = first if gathered else number
+                gathered.append(line)
+                size += len(line)
+            at_break = blank and (unit == "paragraph" or size > _DOCUMENT_CHARACTERS)
+            if gathered and (unit == "line" or at_break or size > 3 * _DOCUMENT_CHARACTERS):
+                yield first, {"text": "".join(gathered).rstrip()}
+                gathered, size = [], 0
+        if gathered:
+            yield first, {"text": "".join(gathered).rstrip()}
