@@ -8,6 +8,8 @@ from trl import GRPOTrainer
 from raytune_ft.speed import groups
 from raytune_ft.speed.checks import FastPath, causal_lm
 from raytune_ft.speed.fused import checked_forward, has_fused_head
+from raytune_ft.speed.overlap import overlap_scoring
+from raytune_ft.speed.sampling.grpo import install as install_sampler
 from raytune_ft.speed.sharing import is_shared, share_prefixes, stop_sharing
 
 __all__ = ["FastPath", "accelerate"]
@@ -41,10 +43,7 @@ def _accelerate(trainer: Any) -> FastPath:
     if isinstance(trainer, GRPOTrainer):
         groups.keep_groups_together(trainer)
         groups.skip_idle_rows(trainer, causal_lm(trainer.model).forward)
-        try:
-            from raytune_ft.speed.sampling.grpo import install as install_sampler
-        except ImportError:
-            return FastPath(True, "answers are sampled by `generate`")
+        overlap_scoring(trainer)
         if reason := install_sampler(trainer):
             logger.warning("Sampling with `generate`: %s.", reason)
             return FastPath(True, f"answers are sampled by `generate`: {reason}")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -13,6 +14,8 @@ from raytune_ft.speed.tree import Block, Tree, attention_blocks
 
 FOLD = "raytune_ft_fold"  # the keyword that carries a Fold down to the layers, and the attention function's name
 _CPU_BLOCK, _GPU_BLOCK = 192, 1024  # a GPU pays more for another call than for masked-out work
+# Not cuDNN's, which builds a graph for each new shape: every tree has its own.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
 
 @dataclass(frozen=True)
@@ -108,10 +111,11 @@ def _tree_attention(
     # One gather and a split: a slice per block would make a full-size gradient per block.
     queries = _gather(query, layout.queries, [len(block.queries) for block in layout.blocks])
     keys, values = _gather(key, layout.keys, key_counts), _gather(value, layout.keys, key_counts)
-    outputs = [
-        _attend(q, k, v, mask, dropout, scaling, softcap).transpose(1, 2)[:, block.start - block.stop :]
-        for block, q, k, v, mask in zip(layout.blocks, queries, keys, values, layout.masks, strict=True)
-    ]
+    with sdpa_kernel(_KERNELS):
+        outputs = [
+            _attend(q, k, v, mask, dropout, scaling, softcap).transpose(1, 2)[:, block.start - block.stop :]
+            for block, q, k, v, mask in zip(layout.blocks, queries, keys, values, layout.masks, strict=True)
+        ]
     return torch.cat(outputs, dim=1), None
 
 

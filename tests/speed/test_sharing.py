@@ -1,0 +1,115 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from raytune_ft.speed import attention
+from raytune_ft.speed.head import token_logprobs
+from raytune_ft.speed.sharing import is_shared, share_prefixes
+from tests.speed.families import branching_batch, count_tokens, model_of, with_lora
+
+
+@pytest.fixture(scope="module")
+def twins():
+    plain, shared = model_of("gemma2"), model_of("gemma2")
+    assert share_prefixes(shared).enabled
+    return plain, shared
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=12), min_size=1, max_size=6), st.booleans())
+def test_any_batch_gets_the_plain_logits(twins, rows, left_pad):
+    rows = [torch.tensor(row) for row in rows]
+    input_ids = torch.nn.utils.rnn.pad_sequence(rows, True, 0, "left" if left_pad else "right")
+    real = input_ids > 0
+    plain, shared = (model(input_ids, attention_mask=real.long(), use_cache=False).logits[real] for model in twins)
+    torch.testing.assert_close(shared, plain, rtol=1e-4, atol=1e-4)
+
+
+def test_each_distinct_token_runs_once_however_often_sharing_is_asked_for():
+    model = model_of("llama")
+    assert share_prefixes(model).enabled
+    assert share_prefixes(model).enabled
+    passes = count_tokens(model)
+    input_ids = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9], [5, 6, 0, 0]])
+    model(input_ids=input_ids, attention_mask=(input_ids > 0).long(), use_cache=False)
+    assert passes == [(5, True)]
+
+
+def test_the_last_mlp_runs_only_where_the_head_reads():
+    model = model_of("llama")
+    share_prefixes(model)
+    input_ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 9, 9]])
+    widths = []
+    for layer in model.model.layers:
+        layer.mlp.down_proj.register_forward_hook(lambda module, args, output: widths.append(output.shape[1]))
+    token_logprobs(model, input_ids, torch.ones_like(input_ids), input_ids > 7)
+    assert widths[-2:] == [5, 3]
+
+
+ALIKE = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"input_ids": torch.arange(3, 83).view(2, 40)},
+        {"input_ids": torch.stack([torch.arange(3, 43), torch.arange(3, 83, 2)])},
+        {"use_cache": True},
+        {"output_hidden_states": True},
+        {"position_ids": torch.tensor([[0, 1, 0, 1]] * 2)},
+        {"attention_mask": torch.tensor([[1, 0, 1, 1]] * 2)},
+    ],
+    ids=["nothing shared", "little shared", "cache", "hidden states", "packed", "hole"],
+)
+def test_calls_that_need_or_deserve_plain_rows_get_them(call):
+    model = model_of("llama")
+    call = {"input_ids": ALIKE, "use_cache": False} | call
+    expected = model(**call).logits
+    share_prefixes(model)
+    passes = count_tokens(model)
+    assert torch.equal(model(**call).logits, expected)
+    assert passes == [(call["input_ids"].numel(), True)]
+
+
+def test_rope_that_depends_on_the_width_gets_plain_rows_when_wide():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = model_of("llama", rope_parameters=rope, max_position_embeddings=16)
+    assert share_prefixes(model).enabled
+    passes = count_tokens(model)
+    for repeats in (4, 5):
+        model(input_ids=ALIKE.repeat(1, repeats), use_cache=False)
+    assert [tokens for tokens, _ in passes] == [29, 40]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("bamba", {}, "recurrent"),
+        ("gpt2", {}, "differ from the plain path's"),  # padding on the left moves its absolute positions
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "attention takes"),
+        ("llama", {"sliding_window": 4096}, "sliding windows"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_left_as_it_was(family, changes, reason):
+    model = model_of(family, **changes)
+    outcome = share_prefixes(model)
+    assert not outcome.enabled
+    assert reason in outcome.reason
+    assert not is_shared(model)
+    assert not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_tells_rounding_from_a_wrong_mask(dtype, monkeypatch):
+    assert share_prefixes(model_of("llama").to(dtype)).enabled
+    monkeypatch.setattr(attention, "_additive", lambda visible, like: like.new_zeros(1, 1, *visible.shape))
+    assert "differ" in share_prefixes(model_of("llama").to(dtype)).reason
+
+
+def test_rows_share_the_dropout_of_the_tokens_that_they_share():
+    model = with_lora(model_of("llama"), lora_dropout=0.5).train()
+    share_prefixes(model)
+    first, second = (token_logprobs(model, *branching_batch()) for _ in range(2))
+    assert torch.equal(first[0], first[3])  # the same row twice
+    assert not torch.allclose(first, second)
