@@ -2,8 +2,9 @@
 
 import resource
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -30,6 +31,10 @@ class Device:
         if self.kind != "cuda":
             return torch.float32
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """For evaluating as the Trainer trains: on a GPU, even fp32 weights are multiplied in 16 bits."""
+        return torch.autocast("cuda", self.compute_dtype) if self.kind == "cuda" else nullcontext()
 
     def cap_memory(self, gigabytes: float) -> None:
         """Makes allocations past the cap fail, so that others can share the GPU. A CPU has no such cap."""

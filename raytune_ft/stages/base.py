@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -23,7 +24,9 @@ class StageTask:
     folder: StageFolder
     source: ModelSpec  # the job's model, pinned; its tokenizer serves every stage
     start: ModelSpec  # what this stage starts from: the source, or its parent's model
+    start_key: str = ""
     parent: StageFolder | None = None
+    scores: Path | None = None  # driving scores by model key, so that no model of a run is driven twice
     seed: int = 42
     fast: bool = True
     workers: int = 1

@@ -1,0 +1,3 @@
+from raytune_ft.cli.main import main
+
+main()

@@ -1,0 +1,37 @@
+"""The `raytune-ft` command. Each command imports what it needs only once it runs, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import typer
+
+from raytune_ft.cli import jobs, models
+from raytune_ft.cli.output import err, say
+from raytune_ft.core.errors import InputError, Interrupted, RunError
+
+app = typer.Typer(
+    help="Fine-tune a language model on Ray, from one job file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(jobs.run)
+app.command()(jobs.check)
+app.command()(jobs.status)
+app.command("eval")(models.evaluate)
+app.command()(models.generate)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="raytune-ft")
+    except (InputError, RunError) as error:
+        say(err, "error", "bold red", str(error))
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Interrupted as stop:
+        with suppress(OSError):  # after SIGHUP there may be no terminal
+            say(err, "interrupted", "yellow", "run the same command to continue")
+        sys.exit(128 + (signal.SIGINT if stop.signal_number == signal.SIGINT else signal.SIGTERM))

@@ -1,0 +1,89 @@
+"""One progress bar for each stage; in a log or a pipe, a line now and then."""
+
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from raytune_ft.cli.output import chatter_to, err, warn
+from raytune_ft.cli.tables import duration
+from raytune_ft.launch.placement import Placement
+from raytune_ft.launch.session import Watcher
+from raytune_ft.stages.base import StageTask
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+class TerminalWatcher(Watcher):
+    def __init__(self) -> None:
+        self._live: Live | None = None
+        self._began: float | None = None
+        self._last_line: tuple[str, float] = ("", 0.0)
+
+    def quiet(self, log: Path) -> AbstractContextManager[None]:
+        return chatter_to(log)
+
+    def checking(self) -> None:
+        err.print("Checking the data and starting Ray", style="dim")
+
+    def checked(self, reports: Mapping[str, Mapping[str, Any]]) -> None:
+        for name, report in reports.items():
+            for fate in ("dropped", "truncated"):
+                for reason, count in report.get(fate, {}).items():
+                    warn(f"{name}: {count:,} row(s) {fate}: {reason}")
+            for warning in report.get("warnings", ()):
+                warn(f"{name}: {warning}")
+
+    def placed(self, placement: Placement, workers: int) -> None:
+        share = f"{placement.gpus:g} GPU" if placement.gpus else f"{placement.cpus:g} CPU core(s)"
+        err.print(f"Training on {placement.device.upper()}: {workers} worker(s) with {share} each", style="dim")
+
+    def reused(self, task: StageTask) -> None:
+        err.print(f"{task.name}: already done", style="dim")
+
+    def running(self, task: StageTask, stopping: bool) -> None:
+        self._began = self._began or time.monotonic()
+        progress = task.folder.progress()
+        self._show(task, progress, "stopping (again to abort)" if stopping else progress.get("phase", "starting"))
+
+    def finished(self, task: StageTask) -> None:
+        progress = task.folder.progress()
+        state = progress.get("state", "") if progress.get("state") != "running" else "done"
+        self._show(task, progress, f"{state} in {duration(time.monotonic() - (self._began or time.monotonic()))}")
+        if self._live:
+            with suppress(OSError):
+                self._live.stop()
+        self._live = self._began = None
+
+    def _show(self, task: StageTask, progress: Mapping[str, Any], phase: str) -> None:
+        last, total = task.folder.last_step(), progress.get("total_steps")
+        step = last.get("step", 0)
+        facts = [f"{step}/{total}"] if total else []
+        facts += [f"{name} {last[name]:.3f}" for name in ("loss", "reward") if last.get(name) is not None]
+        if step:
+            facts.append(f"{last['tokens'] / last['train_time']:,.0f} tok/s")
+        if step and total and phase == "training":
+            facts.append(f"{duration(last['train_time'] / step * (total - step))} left")
+        else:
+            facts.append(phase)
+        with suppress(OSError):  # a closed terminal must not cost the checkpoint
+            if err.is_terminal:
+                self._draw(task.name, step, total, "  ".join(facts))
+            elif phase != self._last_line[0] or time.monotonic() - self._last_line[1] > _SECONDS_BETWEEN_LINES:
+                self._last_line = (phase, time.monotonic())
+                err.print(f"{task.name}: {'  '.join(facts)}", soft_wrap=True)
+
+    def _draw(self, name: str, step: int, total: int | None, facts: str) -> None:
+        if self._live is None:
+            self._live = Live(console=err, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+            self._live.start()
+        line = Table.grid(padding=(0, 1))
+        bar = ProgressBar(total=total or 1, completed=step, width=max(8, min(30, err.width - 72)))
+        line.add_row(Text(f"{name:<8}", "bold"), bar, Text(facts, no_wrap=True))
+        self._live.update(line, refresh=True)

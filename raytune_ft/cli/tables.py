@@ -1,0 +1,138 @@
+"""Tables of a run's stages and of held-out scores."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from raytune_ft.cli.output import harmless, out, say
+
+_STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "interrupted": "yellow"}
+_PERCENTAGES = ("valid", "accuracy")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def short_path(path: str | Path) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)
+
+
+def new_table(title: str, first: Iterable[str], numbers: Iterable[str] = ()) -> Table:
+    table = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for names, side in ((first, "left"), (numbers, "right")):
+        for name in names:
+            table.add_column(Text(harmless(name)), justify=side, overflow="fold")  # type: ignore[arg-type]
+    table.min_width = len(title)
+    out.print()
+    return table
+
+
+def number(name: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if name.endswith(_PERCENTAGES):
+        return f"{value:.1%}"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+
+
+def show_status(status: Mapping[str, Any]) -> None:
+    stages = status["stages"]
+    table = new_table(f"Run {status['name']}", ["stage", "kind", "state", "path"], ["steps", "training time"])
+    for name, stage in stages.items():
+        seconds = stage["metrics"].get("train_time")
+        table.add_row(
+            name,
+            harmless(stage["kind"].rpartition(":")[2]),
+            Text(stage["state"], _STATE_STYLES.get(stage["state"], "")),
+            {True: "fast", False: "plain", None: ""}[stage["fast_path"]],
+            f"{stage['steps']}/{stage['total_steps']}" if stage.get("total_steps") else "",
+            duration(seconds) if seconds else "",
+        )
+    out.print(table)
+    _show_validation(stages)
+    _show_driving_by_stage(stages)
+    out.print()
+    for name, stage in stages.items():
+        for warning in stage.get("warnings", ()):
+            say(out, name, "yellow", warning)
+        if stage.get("fast_path_reason") not in (None, "speed is off"):
+            say(out, name, "yellow", f"{'' if stage['fast_path'] else 'plain path: '}{stage['fast_path_reason']}")
+        if stage["state"] == "failed":
+            say(out, name, "red", stage.get("error", ""))
+        for kind in ("model", "gguf"):
+            if stage[kind]:
+                say(out, f"{name} {kind}", "dim", short_path(stage[kind]))
+
+
+def show_driving(result: Mapping[str, Any]) -> None:
+    scripted = result.get("scripted")
+    beside = ["scripted score", "scripted arrived"] if scripted else []
+    table = new_table("Held-out episodes", ["task"], ["score", "arrived", "valid", *beside])
+    for task, figures in [*result["tasks"].items(), ("all", result)]:
+        cells = [number("score", figures["score"]), _arrivals(figures), number("valid", figures["valid"])]
+        if scripted:
+            theirs = scripted if figures is result else scripted["tasks"][task]
+            cells += [number("score", theirs["score"]), _arrivals(theirs)]
+        table.add_row(harmless(task), *cells)
+    out.print(table)
+    if note := result.get("note"):
+        out.print(note, style="dim")
+
+
+def show_figures(figures: Mapping[str, Any]) -> None:
+    numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+    table = new_table(f"Held-out rows, scored as in {figures['scored_as']}", [], numbers)
+    table.add_row(*(number(name, value) for name, value in numbers.items()))
+    out.print(table)
+    for fate in ("dropped", "truncated"):
+        for reason, count in figures[fate].items():
+            say(out, fate, "yellow", f"{count:,} row(s): {reason}")
+
+
+def _show_validation(stages: Mapping[str, Any]) -> None:
+    rows = []
+    for name, stage in stages.items():
+        driven = {"score", "valid", "arrived"} if stage.get("driving") else set()
+        for metric, before in stage.get("before", {}).items():
+            if metric.rpartition(".")[2] not in driven or metric.startswith("eval.rewards."):
+                rows.append(
+                    (name, harmless(metric), number(metric, before), number(metric, stage["metrics"].get(metric)))
+                )
+    if rows:
+        table = new_table("Held-out rows", ["stage", "metric"], ["before", "after"])
+        for row in rows:
+            table.add_row(*row)
+        out.print(table)
+
+
+def _show_driving_by_stage(stages: Mapping[str, Any]) -> None:
+    """One table for each set of worlds, since scores on different worlds can't be compared."""
+    by_worlds: dict[str, dict[str, Any]] = {}
+    for name, stage in stages.items():
+        if after := stage.get("driving"):
+            models = by_worlds.setdefault(str(after.get("scripted", list(after["tasks"]))), {})
+            models.setdefault(
+                "base model" if stage["from"] == "model" else f"after {stage['from']}", stage["driving_before"]
+            )
+            models[f"after {name}"] = after
+    for models in by_worlds.values():
+        last = [*models.values()][-1]
+        if scripted := last.get("scripted"):
+            models[f"scripted ({scripted['driver']})"] = scripted
+        table = new_table("Held-out driving scores", ["driver"], [*last["tasks"], "mean", "arrived", "valid"])
+        for label, result in models.items():
+            scores = [figures["score"] for figures in (*result["tasks"].values(), result)]
+            cells = [*(number("score", score) for score in scores), _arrivals(result), number("valid", result["valid"])]
+            table.add_row(harmless(label), *cells, style="dim" if result is scripted else "")
+        out.print(table)
+
+
+def _arrivals(figures: Mapping[str, Any]) -> str:
+    return f"{figures['arrived']}/{figures['episodes']}"

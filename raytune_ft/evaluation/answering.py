@@ -1,0 +1,26 @@
+"""Greedy answers to prompts, whatever gives them."""
+
+from typing import Any, Protocol
+
+from raytune_ft.data.chat import render_prompt
+from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.models.tokenizers import stop_token_ids
+from raytune_ft.speed.sampling.generator import Generator
+
+Prompt = str | list[dict[str, Any]]
+
+
+class Answerer(Protocol):
+    def __call__(self, prompts: list[Prompt], max_new_tokens: int) -> list[str]: ...
+
+
+class ModelAnswerer:
+    """Keep one for all turns of an evaluation: it remembers the shared prefix. Make a new one once weights change."""
+
+    def __init__(self, model: Any, tokenizer: Any, rendering: Rendering, *, fast: bool = True) -> None:
+        self._tokenizer, self._rendering = tokenizer, rendering
+        self._generator = Generator(model, stop_token_ids(model, tokenizer), tokenizer.pad_token_id, fast=fast)
+
+    def __call__(self, prompts: list[Prompt], max_new_tokens: int) -> list[str]:
+        ids = [render_prompt(self._tokenizer, prompt, self._rendering) for prompt in prompts]
+        return self._tokenizer.batch_decode(self._generator.generate(ids, max_new_tokens), skip_special_tokens=True)

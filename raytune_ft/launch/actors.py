@@ -1,0 +1,87 @@
+"""Pools of Ray actors that host simulators and scorers."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.envs.service import Simulators
+from raytune_ft.launch.placement import Placement
+from raytune_ft.pipeline.job import Resources
+from raytune_ft.rewards.service import Scorers
+
+logger = logging.getLogger(__name__)
+_ATTEMPTS = 3
+_waiting = ThreadPoolExecutor(max_workers=8, thread_name_prefix="actor-pool")
+
+
+class _Host:
+    def __init__(self, make_service: Callable[[], Any]) -> None:
+        self._service = make_service()
+
+    def call(self, method: str, items: list[Any]) -> list[Any] | InputError | RunError:
+        try:
+            return list(getattr(self._service, method)(items))
+        except (InputError, RunError) as error:
+            return error  # raised here, it would reach the user wrapped in Ray's traceback
+
+
+@dataclass(frozen=True)
+class ActorPool:
+    """It can be sent to workers. The actors live as long as the driver that started them."""
+
+    name: str
+    actors: tuple[Any, ...]
+    timeout: float
+
+    @classmethod
+    def start(cls, name: str, make_service: Callable[[], Any], size: int, timeout: float) -> "ActorPool":
+        host = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(_Host)
+        return cls(name, tuple(host.remote(make_service) for _ in range(size)), timeout)
+
+    def submit(self, method: str, items: Sequence[Any]) -> Future[list[Any]]:
+        if not self.actors:
+            raise RunError(f"this stage uses {self.name}, but doesn't list them in its `pools`")
+        size = max(1, -(-len(items) // len(self.actors)))
+        shares = [list(items[start : start + size]) for start in range(0, len(items), size)]
+        calls = [
+            (actor, share, actor.call.remote(method, share)) for actor, share in zip(self.actors, shares, strict=False)
+        ]
+        return _waiting.submit(lambda: [result for call in calls for result in self._collect(method, *call)])
+
+    def _collect(self, method: str, actor: Any, items: list[Any], pending: Any) -> list[Any]:
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                answer = ray.get(pending, timeout=self.timeout)
+            except ray.exceptions.GetTimeoutError:
+                cause = f"gave no answer in {self.timeout:g} s (resources.actor_timeout)"
+                ray.kill(actor, no_restart=False)
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+                cause = "died"
+            else:
+                if isinstance(answer, Exception):
+                    raise answer
+                return list(answer)
+            logger.warning("one of the %s %s; attempt %d of %d", self.name, cause, attempt, _ATTEMPTS)
+            if attempt < _ATTEMPTS:
+                # One retry inside Ray waits out the restart, during which a plain call would fail at once.
+                pending = actor.call.options(max_task_retries=1).remote(method, items)
+        raise RunError(f"one of the {self.name} {cause}, {_ATTEMPTS} times on the same work")
+
+
+@dataclass(frozen=True)
+class Pools:
+    simulators: ActorPool
+    scorers: ActorPool
+
+    @classmethod
+    def start(cls, needed: Collection[str], resources: Resources, placement: Placement) -> "Pools":
+        def pool(name: str, make_service: Callable[[], Any], size: int | None) -> ActorPool:
+            size = (size or placement.actors) if name in needed else 0
+            return ActorPool.start(name, make_service, size, resources.actor_timeout)
+
+        return cls(pool("simulators", Simulators, resources.simulators), pool("scorers", Scorers, resources.scorers))

@@ -1,0 +1,99 @@
+"""The Ray that a run uses: the cluster that RAY_ADDRESS names, or else a private one on loopback."""
+
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from raytune_ft.core.errors import InputError, RunError
+
+_FOR_EVERY_PROCESS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",  # the end of a stage is seen at the next check
+}
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_FOR_A_PRIVATE_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every listener on loopback, on Linux too
+    "RAY_AUTH_MODE": "token",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",  # only a dashboard reads it
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+_LONGEST_SCRATCH_PARENT = 20  # Ray's socket paths must fit in 107 bytes
+_token = secrets.token_hex(32)  # Ray reads the token once in a process; given none, it writes one into the user's home
+
+
+class Runtime:
+    """Entering starts a private Ray in the background, so that the data can be checked meanwhile."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._address = os.environ.get("RAY_ADDRESS")
+        self._host: subprocess.Popen[str] | None = None
+        self._replaced: dict[str, str | None] = {}
+        self._connected = False
+
+    @property
+    def is_private(self) -> bool:
+        return self._address in (None, "", "local")
+
+    def __enter__(self) -> Self:
+        settings = {name: os.environ.get(name, value) for name, value in _FOR_EVERY_PROCESS.items()}
+        if self.is_private:
+            settings |= _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": _token, "RAY_USAGE_STATS_ENABLED": "0"}
+        self._replaced = {name: os.environ.get(name) for name in settings}
+        os.environ.update(settings)
+        if self.is_private:
+            short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT
+            scratch = tempfile.mkdtemp(prefix="rft-", dir=None if short else "/tmp")
+            with self._log.open("a") as log:
+                self._host = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "raytune_ft.launch.host", scratch],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                    start_new_session=True,
+                )
+        return self
+
+    def connect(self) -> None:
+        import ray
+
+        from raytune_ft.launch.signals import handlers_kept
+
+        address = self._address
+        if self._host and self._host.stdout and not (address := self._host.stdout.readline().strip()):
+            raise RunError(f"Ray did not start; the reason is in {self._log}")
+        try:
+            with handlers_kept():
+                ray.init(address=address, logging_level=logging.WARNING)
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise InputError(f"can't join the Ray cluster at {address} (RAY_ADDRESS): {error}") from error
+        self._connected = True
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        try:
+            if self._connected:
+                import ray
+
+                ray.shutdown()
+        finally:
+            if self._host:
+                with suppress(OSError):
+                    self._host.communicate()
+            for name, value in self._replaced.items():
+                os.environ.pop(name, None)
+                os.environ.update({} if value is None else {name: value})

@@ -1,0 +1,122 @@
+"""What a run and a sweep both need around their stages: the folder's lock, the log, signals, Ray and its actors."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raytune_ft.launch.placement import Placement, place
+from raytune_ft.launch.runtime import Runtime
+from raytune_ft.launch.signals import StopSignals
+from raytune_ft.pipeline.job import Job
+from raytune_ft.pipeline.store import RunStore
+from raytune_ft.stages.base import StageTask
+
+if TYPE_CHECKING:
+    from raytune_ft.launch.actors import Pools
+
+
+class Watcher:
+    """Is told how a run goes. This one ignores it all; the terminal's shows it."""
+
+    def quiet(self, log: Path) -> AbstractContextManager[None]:
+        """Is entered around all the work, to send what libraries print to the log."""
+        return nullcontext()
+
+    def checking(self) -> None: ...
+
+    def checked(self, reports: Mapping[str, Mapping[str, Any]]) -> None: ...
+
+    def placed(self, placement: Placement, workers: int) -> None: ...
+
+    def reused(self, task: StageTask) -> None: ...
+
+    def running(self, task: StageTask, stopping: bool) -> None:
+        """Called several times a second."""
+
+    def finished(self, task: StageTask) -> None: ...
+
+
+@dataclass
+class Session:
+    job: Job
+    store: RunStore
+    watcher: Watcher
+    _stack: ExitStack
+    signals: StopSignals = field(default_factory=StopSignals)
+    placement: Placement = field(init=False)
+    pools: "Pools" = field(init=False)
+
+    @classmethod
+    @contextmanager
+    def open(cls, job: Job, store: RunStore, watcher: Watcher | None = None) -> Iterator["Session"]:
+        """Quick: nothing heavy happens before `start`, so a run with nothing left to do ends at once."""
+        with ExitStack() as stack:
+            session = cls(job, store, watcher or Watcher(), stack)
+            stack.enter_context(session.signals.caught())
+            stack.enter_context(store.locked())
+            stack.enter_context(_logging_to(store))
+            stack.enter_context(session.watcher.quiet(store.log))
+            yield session
+
+    def start(self, to_run: Mapping[str, StageTask]) -> dict[str, dict[str, Any]]:
+        """Checks every stage that will run while Ray starts. Returns the checks' reports."""
+        self.watcher.checking()
+        runtime = self._stack.enter_context(Runtime(self.store.log))
+        from raytune_ft.pipeline.checks import check_stages
+
+        reports = check_stages(self.job, to_run)
+        self.watcher.checked(reports)
+        runtime.connect()
+        self._start_actors(runtime, {pool for name in to_run for pool in self.job.stages[name].pools})
+        return reports
+
+    def run(self, task: StageTask) -> dict[str, Any]:
+        from raytune_ft.launch.train import run_stage
+
+        def should_stop() -> bool:
+            stopping = self.signals.received is not None
+            self.watcher.running(task, stopping)
+            return stopping
+
+        try:
+            with self.signals.deferred():
+                return run_stage(
+                    self.job.stages[task.name],
+                    task,
+                    self.placement,
+                    self.pools,
+                    max_failures=self.job.resources.max_failures,
+                    should_stop=should_stop,
+                )
+        finally:
+            self.watcher.finished(task)
+
+    def _start_actors(self, runtime: Runtime, needed: Collection[str]) -> None:
+        import ray
+
+        from raytune_ft.launch.actors import Pools
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self.placement = place(self.job.resources, nodes, is_private=runtime.is_private)
+        self.watcher.placed(self.placement, self.job.resources.workers)
+        self.pools = Pools.start(needed, self.job.resources, self.placement)
+
+
+@contextmanager
+def _logging_to(store: RunStore) -> Iterator[None]:
+    logger, handler = logging.getLogger("raytune_ft"), logging.FileHandler(store.log, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+        logger.setLevel(before[0])
+        logger.propagate = before[1]

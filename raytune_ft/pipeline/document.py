@@ -1,0 +1,181 @@
+"""A YAML file with its overrides, which remembers where each value came from."""
+
+import copy
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from raytune_ft.core.errors import InputError
+
+Keys = tuple[str, ...]
+Model = TypeVar("Model", bound=BaseModel)
+_MAX_VALUES = 100_000  # aliases can make a small file huge, or endless
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads scalars as YAML 1.2 does: `1e-3` is a number, while `off`, `no`, `007` and dates stay text."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that either YAML 1.1 or our loader would read as something else."""
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(?:0|[1-9][0-9_]*)",
+    "float": r"[-+]?(?:(?:[0-9][0-9_]*\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}.items():
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def to_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+@dataclass(frozen=True)
+class Document:
+    file: Path
+    values: dict[str, Any]
+    sources: dict[Keys, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, file: Path) -> "Document":
+        try:
+            text = file.read_bytes()
+            root = yaml.compose(text, _Loader)
+            if not isinstance(root, yaml.MappingNode):
+                raise InputError(f"{file}, line 1: expected settings, written as `key: value`")
+            sources: dict[Keys, str] = {}
+            for count, (keys, line) in enumerate(_lines(root, ())):
+                if count > _MAX_VALUES:
+                    raise RecursionError
+                sources[keys] = f"{file}, line {line}"
+            return cls(file, _unshared(yaml.load(text, _Loader)), sources)
+        except OSError as error:
+            raise InputError(f"{file}: {(error.strerror or str(error)).lower()}") from None
+        except RecursionError:
+            raise InputError(f"{file}: its nesting or its aliases expand to far more than settings need") from None
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            began = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
+            raise InputError(f"{file}, line {line}: not valid YAML: {error.problem}{began}") from None
+        except (yaml.YAMLError, ValueError) as error:
+            raise InputError(f"{file}: not valid YAML text (UTF-8 or UTF-16): {str(error).splitlines()[0]}") from None
+
+    @property
+    def folder(self) -> Path:
+        return self.file.absolute().parent
+
+    def get(self, keys: Sequence[str], default: Any = None) -> Any:
+        value: Any = self.values
+        for key in keys:
+            if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
+                value = value[int(key)]
+            elif isinstance(value, dict) and key in value:
+                value = value[key]
+            else:
+                return default
+        return value
+
+    def with_value(self, keys: Keys, value: Any, source: str) -> "Document":
+        """A copy with one value set. Mappings on the way are made where they are missing."""
+        values = copy.deepcopy(self.values)
+        sources = {known: where for known, where in self.sources.items() if known[: len(keys)] != keys}
+        holder: Any = values
+        for depth, key in enumerate(keys, 1):
+            place: Any = key
+            if isinstance(holder, list):
+                if not key.isdecimal() or (place := int(key)) >= len(holder):
+                    raise InputError(f"{source}: {'.'.join(keys[: depth - 1])} is a list of {len(holder)}, from 0")
+            elif not isinstance(holder, dict):
+                raise InputError(f"{source}: {'.'.join(keys[: depth - 1])} is {holder!r}, which has no '{key}'")
+            elif holder.get(key) is None:
+                holder[key] = {}
+            sources.setdefault(keys[:depth], source)
+            if depth == len(keys):
+                holder[place] = copy.deepcopy(value)
+            holder = holder[place]
+        return replace(self, values=values, sources=sources)
+
+    def where(self, keys: Sequence[Any]) -> str:
+        """The file and line, or the override, that gave a value or else the nearest thing around it."""
+        known: Keys = ()
+        for key in map(str, keys):  # pydantic's paths also hold steps that a short form leaves out
+            if (*known, key) in self.sources:
+                known = (*known, key)
+        return self.sources.get(known, str(self.file))
+
+    def parse(self, model: type[Model]) -> Model:
+        try:
+            return model.model_validate(self.values, context={"folder": self.folder})
+        except ValidationError as error:
+            raise InputError("\n".join(dict.fromkeys(map(self._describe, error.errors())))) from None
+
+    def _describe(self, problem: Any) -> str:
+        keys = (*problem["loc"], *problem.get("ctx", {}).get("below", ()))
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            message = "is required"
+        elif problem["type"] in ("model_type", "dict_type"):
+            message = f"should be a mapping, not {problem['input']!r:.60}"
+        elif message.startswith("Input should"):
+            message = f"{message.removeprefix('Input ').split(', unable to')[0]}, not {problem['input']!r:.60}"
+        return ": ".join(filter(None, (self.where(keys), ".".join(map(str, keys)), message)))
+
+
+def parse_override(text: str) -> tuple[Keys, Any]:
+    """`stages.warmup.train.max_steps=8` as its keys and its value, which is read as YAML."""
+    path, equals, value = text.partition("=")
+    if not equals or not all(keys := tuple(path.strip().split("."))):
+        raise InputError(f"override '{text}' should look like stages.NAME.train.learning_rate=1e-4")
+    try:
+        return keys, yaml.load(value, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = getattr(error, "problem", None) or error
+        raise InputError(f"override '{text}': the value is not valid YAML: {cause}") from None
+
+
+def parse_arguments(model: type[Model], flag: str, values: dict[str, Any], overrides: Sequence[str]) -> Model:
+    """Settings given on the command line alone. Relative paths start at the working directory."""
+    document = Document(Path(flag), values)
+    for text in overrides:
+        document = document.with_value(*parse_override(text), source=f"'{text}'")
+    return document.parse(model)
+
+
+def _lines(node: yaml.Node, keys: Keys) -> Iterator[tuple[Keys, int]]:
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            below = keys if key.value == "<<" else (*keys, str(key.value))
+            yield below, key.start_mark.line + 1
+            yield from _lines(value, below)
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield (*keys, str(index)), item.start_mark.line + 1
+            yield from _lines(item, (*keys, str(index)))
+
+
+def _unshared(value: Any) -> Any:
+    """Copies what aliases share, so that an override changes only the place that it names."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,90 @@
+"""Held-out scores and answers for any model, in this process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.pools import InProcessPool
+from raytune_ft.data.prepare import detect_kind, prepare
+from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.sources import Source
+from raytune_ft.evaluation.answering import ModelAnswerer
+from raytune_ft.evaluation.figures import means
+from raytune_ft.models.devices import Device
+from raytune_ft.models.loading import load_model
+from raytune_ft.models.origin import read_origin
+from raytune_ft.models.settings import ModelSpec
+from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.rewards.service import Scorers
+from raytune_ft.speed.sharing import share_prefixes
+from raytune_ft.stages.kinds import parse_stage
+from raytune_ft.stages.training.schedule import micro_tokens
+from raytune_ft.stages.training.stage import TrainingStage, ValidatorParts
+
+# For a model that wasn't trained on such rows here. Pairs are scored as ORPO does, which needs no reference.
+_STAGE_FOR_ROWS = {"cpt": "sft", "sft": "sft", "mcq": "mcq", "preference": "orpo"}
+_STAGES_ON_ROWS = {"cpt": ("cpt", "sft"), "preference": ("dpo", "orpo"), "prompts": ("grpo",)}
+
+
+def answerer_for(spec: ModelSpec) -> ModelAnswerer:
+    """Prompts are wrapped as they were in the model's training."""
+    settings = _origin(spec).get("stage", {}).get("settings", {})
+    rendering = Rendering(**{key: settings[key] for key in ("chat", "template_options") if key in settings})
+    tokenizer = load_tokenizer(spec)
+    return ModelAnswerer(load_model(spec, Device.best()), tokenizer, rendering)
+
+
+def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
+    """The figures that the stage which trained the model would give for these rows as its validation."""
+    origin, device = _origin(spec), Device.best()
+    stage, record = _stage_for(origin, sources)
+    seed, tokenizer = origin.get("seed", 42), load_tokenizer(spec)
+    prepared = prepare(stage.data_kind, sources, tokenizer, stage.rendering(seed))
+
+    def loaded(which: ModelSpec) -> Any:
+        model = load_model(which, device)
+        share_prefixes(model)
+        return model
+
+    def starting_model() -> Any:
+        return loaded(_reference(spec, record))
+
+    budget = micro_tokens(stage.train, device.kind)
+    parts = ValidatorParts(prepared.train, tokenizer, starting_model, InProcessPool(Scorers), seed, True, budget)
+    with device.autocast():
+        figures = means(stage.validator(parts)(loaded(spec)))
+    counts = {"rows": prepared.report.rows, "dropped": prepared.report.dropped, "truncated": prepared.report.truncated}
+    return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": stage.kind}
+
+
+def _origin(spec: ModelSpec) -> dict[str, Any]:
+    return read_origin(spec.folder) if spec.folder else {}
+
+
+def _stage_for(origin: dict[str, Any], sources: Sequence[Source]) -> tuple[TrainingStage, dict[str, Any]]:
+    """The newest stage in the model's history that took such rows, with its record; else a default one."""
+    rows = detect_kind(sources)
+    history = [origin["stage"], *reversed(origin["parents"])] if "stage" in origin else []
+    fitting = [past for past in history if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,))]
+    if not fitting and rows not in _STAGE_FOR_ROWS:
+        raise InputError(f"{sources[0].path} holds only prompts, and no GRPO stage gave this model rewards to judge by")
+    record = fitting[0] if fitting else {"settings": {"kind": _STAGE_FOR_ROWS[rows]}}
+    settings = {key: value for key, value in record["settings"].items() if key not in ("validation", "eval", "teacher")}
+    try:
+        stage = parse_stage(settings | {"data": list(sources)})
+    except ValidationError as error:
+        raise InputError(
+            f"the settings in the model's origin.json no longer hold: {error.errors()[0]['msg']}"
+        ) from None
+    assert isinstance(stage, TrainingStage)
+    return stage, record
+
+
+def _reference(spec: ModelSpec, record: dict[str, Any]) -> ModelSpec:
+    """The model that a stage started from; within a run it is found even after the folder has moved."""
+    start = ModelSpec.model_construct(**record["start"] | {"trust_remote_code": spec.trust_remote_code})
+    if start.folder and spec.folder and (moved := spec.folder.parents[1].joinpath(*start.folder.parts[-2:])).is_dir():
+        return start.at(moved)
+    return start

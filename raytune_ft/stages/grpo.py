@@ -1,0 +1,164 @@
+"""Group relative policy optimisation, on an environment's states or on prompts from a file."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field, model_validator
+
+from raytune_ft.core.settings import error_at
+from raytune_ft.envs.settings import EnvData, EnvSpec
+from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from raytune_ft.data.prepare import Prepared
+    from raytune_ft.evaluation.figures import RowFigures
+    from raytune_ft.stages.training.schedule import Ints, Round, Schedule
+
+_PROMPTS_AT_ONCE = 64
+
+
+class GrpoStage(TrainingStage):
+    env: EnvSpec | None = None
+    rewards: dict[str, RewardSpec] = Field(min_length=1)
+
+    data_kind = "prompts"
+    config_name = "GRPOConfig"
+    takes_env_rows = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _states_of_its_env(cls, given: Any) -> Any:
+        """`env` stands in wherever the rows name no source of their own."""
+        if not isinstance(given, dict):
+            return given
+        if given.get("env") is None:
+            data = given.get("data")
+            return given | {"env": data["env"]} if isinstance(data, dict) and "env" in data else given
+        filled = {"data": {}} | given
+        for key in ("data", "validation"):
+            if isinstance(filled.get(key), dict) and "path" not in filled[key]:
+                filled[key] = {"env": given["env"]} | filled[key]
+        return filled
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        for name, reward in self.rewards.items():
+            if reward.needs_env and self.env is None:
+                raise error_at(("rewards", name), f"{reward.use} needs the stage's `env`")
+        if self.generations < 2:
+            raise error_at(("train", "num_generations"), "should be at least 2, since answers are compared")
+        if not any(reward.weight for reward in self.rewards.values()):
+            raise error_at("rewards", "every weight is 0, so nothing could be learned")
+        return self
+
+    @property
+    def generations(self) -> int:
+        return self.train.get("num_generations", 8)
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.train.get("max_completion_length", 512)
+
+    @property
+    def pools(self) -> set[str]:
+        return super().pools | {"scorers"}
+
+    def identity(self, workers: int) -> dict[str, Any]:
+        rewards = {name: reward.fingerprint() for name, reward in self.rewards.items()}
+        return super().identity(workers) | {"env": self.env and self.env.fingerprint(), "rewards": rewards}
+
+    def batch_problem(self, workers: int) -> str | None:
+        batch, sampled = self.train.rows_per_step(workers), self._sampled_together(workers)
+        if sampled % self.generations:
+            return f"counts completions, so {sampled} should be a multiple of num_generations ({self.generations})"
+        if sampled % batch:
+            return f"the {sampled} completions that are sampled together should be a multiple of the batch ({batch})"
+        return super().batch_problem(workers)
+
+    def check(self, context: StageContext) -> dict[str, Any]:
+        from raytune_ft.models.tokenizers import load_tokenizer
+        from raytune_ft.rewards.service import check_rewards
+
+        report = super().check(context)
+        prepared = self.prepare(load_tokenizer(context.task.source), context)
+        for rows in (prepared.train, prepared.validation):
+            if rows is not None:
+                check_rewards(self.rewards, self.env, json.loads(rows[0]["row"]))
+        return report
+
+    def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
+        from raytune_ft.envs.rows import states
+
+        return states(context.simulators, data, context.task.seed, held_out)
+
+    def row_tokens(self, rows: Dataset, tokenizer: Any) -> Ints:
+        from raytune_ft.stages.training.schedule import list_lengths
+
+        return list_lengths(rows, "prompt_ids")
+
+    def longest_row(self, prepared: Prepared, tokens: Ints) -> int:
+        return int(tokens.max()) + self.answer_tokens
+
+    def each_round(self, workers: int) -> Round:
+        from raytune_ft.stages.training.schedule import Round
+
+        sampled = self._sampled_together(workers)
+        steps = sampled // self.train.rows_per_step(workers) * self.train.get("num_iterations", 1)
+        return Round(rows=sampled // self.generations, steps=steps)
+
+    def trl_settings(self, values: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
+        return values | {
+            "generation_batch_size": schedule.round.rows * self.generations,
+            "steps_per_generation": None,
+            "shuffle_dataset": False,
+            "reward_weights": [reward.weight for reward in self.rewards.values()],
+        }
+
+    def step_tokens(self, schedule: Schedule, step: int, logs: dict[str, Any]) -> int:
+        if (answer := logs.get("completions/mean_length")) is None:  # a step that reuses earlier answers
+            return 0
+        return round((super().step_tokens(schedule, step, logs) + answer * schedule.round.rows) * self.generations)
+
+    def trainer(self, parts: TrainerParts) -> Any:
+        from raytune_ft.stages.training.grpo_trainer import PreparedGrpoTrainer
+
+        return PreparedGrpoTrainer(parts, self.rewards, self.env)
+
+    def validator(self, parts: ValidatorParts) -> Validator:
+        from raytune_ft.models.tokenizers import stop_token_ids
+        from raytune_ft.rewards.service import score_groups
+        from raytune_ft.speed.sampling.generator import Generator
+
+        tokenizer = parts.tokenizer
+
+        def rewards_of_greedy_answers(model: Any) -> list[RowFigures]:
+            generator = Generator(model, stop_token_ids(model, tokenizer), tokenizer.pad_token_id, fast=parts.fast)
+            scoring = []
+            for some in parts.rows.iter(batch_size=_PROMPTS_AT_ONCE):
+                parts.on_batch()
+                answers = generator.generate(some["prompt_ids"], self.answer_tokens)
+                groups = [
+                    (json.loads(row), [tokenizer.decode(ids, skip_special_tokens=True)], [ids])
+                    for row, ids in zip(some["row"], answers, strict=True)
+                ]
+                scoring.append(score_groups(parts.scorers, self.rewards, self.env, groups))
+            return [
+                {f"rewards.{name}": (score, 1) for name, [score] in group.items() if score is not None}
+                for pending in scoring
+                for group in pending.result()
+            ]
+
+        return rewards_of_greedy_answers
+
+    def _sampled_together(self, workers: int) -> int:
+        """TRL counts steps_per_generation in micro-batches. Beside `batch_size` it counts whole batches."""
+        if (times := self.train.get("steps_per_generation")) is None:
+            return self.train.get("generation_batch_size", self.train.rows_per_step(workers))
+        micro_rows = self.train.fixed_micro_rows
+        return times * (micro_rows * workers if micro_rows else self.train.rows_per_step(workers))

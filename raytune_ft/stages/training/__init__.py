@@ -1,0 +1,1 @@
+"""What all training stages share, around the loop that TRL and the Transformers Trainer own."""

@@ -1,0 +1,80 @@
+"""What can be known about a training stage before any weights are loaded."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.envs.episodes import describe
+from raytune_ft.models.devices import Device
+from raytune_ft.models.identity import adapter_config
+from raytune_ft.models.loading import empty_model, is_quantized
+from raytune_ft.models.lora import untouched_layers
+from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.training.arguments import build_arguments, missing_packages
+from raytune_ft.stages.training.schedule import Schedule, make_schedule
+from raytune_ft.stages.training.stage import TrainingStage
+
+
+def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
+    task = context.task
+    if missing := missing_packages(stage):
+        raise InputError(missing[0])
+    if stage.eval:
+        describe(stage.eval.env)
+    tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
+    warnings = _check_model(stage, context, model)
+    prepared = stage.prepare(tokenizer, context)
+    schedule = make_schedule(stage, prepared, tokenizer, context)
+    _check_arguments(stage, schedule, context)
+    report = prepared.report.to_json()
+    return report | {
+        "steps": schedule.steps,
+        "batch_size": schedule.batch_size,
+        "micro_batch_size": schedule.micro_rows,
+        "epochs": schedule.steps / schedule.steps_per_epoch,
+        "warnings": [*report["warnings"], *warnings, *_schedule_warnings(stage, schedule, model, report)],
+    }
+
+
+def _check_model(stage: TrainingStage, context: StageContext, model: Any) -> list[str]:
+    source, warnings = context.task.source, []
+    if stage.lora is None:
+        starts_whole = context.task.parent is None and adapter_config(source) is None
+        if starts_whole and is_quantized(source):
+            raise InputError("quantised weights can't be trained: give the stage `lora` settings, or use a whole model")
+        if source.dtype == "float16":
+            raise InputError("float16 weights can't be trained: set model.dtype to auto or bfloat16, or use LoRA")
+    elif untouched := untouched_layers(model, stage.lora):
+        warnings.append(f"LoRA's targets miss these kinds of layer, which won't learn: {', '.join(untouched)}")
+    wants_16_bits = stage.train.get("bf16") or stage.train.get("fp16") or source.dtype in ("bfloat16", "float16")
+    if context.device == "cpu" and wants_16_bits:
+        warnings.append("this machine has no GPU, and most CPUs are many times slower in 16 bits than in float32")
+    sees_gpu = context.device == "cuda" and torch.cuda.is_available()
+    if sees_gpu and stage.train.get("bf16") and Device("cuda").compute_dtype != torch.bfloat16:
+        raise InputError("train.bf16 is set, but this GPU has no bf16; leave it out, and fp16 is chosen")
+    return warnings
+
+
+def _check_arguments(stage: TrainingStage, schedule: Schedule, context: StageContext) -> None:
+    """TRL's own objections, which would otherwise come only when the stage's turn does."""
+    if context.task.workers == 1 and not any(map(stage.train.get, ("fsdp", "deepspeed", "tf32"))):
+        with tempfile.TemporaryDirectory() as scratch:
+            build_arguments(stage, schedule, Device("cpu"), context.task.seed, Path(scratch))
+
+
+def _schedule_warnings(stage: TrainingStage, schedule: Schedule, model: Any, report: dict[str, Any]) -> list[str]:
+    warnings = []
+    if (rows := len(schedule.tokens)) < schedule.round.rows:
+        warnings.append(f"a batch takes {schedule.round.rows} rows and the data has {rows}, so batches repeat rows")
+    if stage.train.get("warmup_steps", 0) >= max(1, schedule.steps):
+        warnings.append(
+            f"the warm-up is longer than the stage's {schedule.steps} steps, so the full rate is never used"
+        )
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if positions and (longest := report["lengths"]["max"]) > positions:
+        warnings.append(f"rows reach {longest:,} tokens, but the model was made for {positions:,}")
+    return warnings

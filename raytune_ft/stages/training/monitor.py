@@ -1,0 +1,122 @@
+"""Watches the Trainer's loop: logs each step, evaluates, and decides when to checkpoint and when to stop."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from raytune_ft.core.errors import RunError
+from raytune_ft.core.files import append_row
+from raytune_ft.models.devices import Device
+from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.training import checkpoints, ranks
+from raytune_ft.stages.training.schedule import Schedule
+from raytune_ft.stages.training.stage import TrainingStage
+
+_USUAL_INTERVAL = 500
+_CHECKPOINTS_KEPT = 2
+
+
+def evaluation_interval(stage: TrainingStage, schedule: Schedule) -> int | None:
+    """Steps between evaluations. However short the stage, one falls inside it."""
+    interval = _interval(stage.train.get("eval_strategy"), stage.train.get("eval_steps"), schedule)
+    return interval if interval is None or interval < schedule.steps else math.ceil(schedule.steps / 2)
+
+
+def _interval(strategy: str | None, steps: float | None, schedule: Schedule) -> int | None:
+    if strategy == "no":
+        return None
+    if strategy == "epoch":
+        return math.ceil(schedule.steps_per_epoch)
+    steps = steps or _USUAL_INTERVAL
+    return math.ceil(steps * schedule.steps if steps < 1 else steps)
+
+
+class Monitor(TrainerCallback):
+    def __init__(
+        self,
+        stage: TrainingStage,
+        schedule: Schedule,
+        context: StageContext,
+        evaluate: Callable[[int], dict[str, float]],
+    ) -> None:
+        self._stage, self._schedule, self._context, self._evaluate = stage, schedule, context, evaluate
+        self._folder = context.task.folder
+        self._evaluate_every = evaluation_interval(stage, schedule)
+        self._save_every = _interval(stage.train.get("save_strategy"), stage.save_steps(schedule), schedule)
+        self._save_is_due = False
+        self._saved_at = self._step_began = time.monotonic()
+        self._step_time = 0.0
+        earlier = ranks.on_first(self._folder.last_step)
+        self.tokens: int = earlier.get("tokens", 0)
+        self.seconds: float = earlier.get("train_time", 0.0)
+        self.interrupted = self.out_of_time = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._step_began = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        now, step = time.monotonic(), state.global_step
+        self._step_time = now - self._step_began
+        self.seconds += self._step_time
+        limit = self._stage.train.max_minutes
+        stop, out_of_time, long_unsaved = ranks.on_first(
+            lambda: (
+                self._context.stop_requested(),
+                limit is not None and self.seconds >= limit * 60,
+                now - self._saved_at >= self._stage.save_minutes * 60,
+            )
+        )
+        last = step >= self._schedule.steps
+        if self._save_every and (step % self._save_every == 0 or long_unsaved or last or out_of_time):
+            self._save_is_due = True
+        if step % self._schedule.round.steps == 0:  # a checkpoint doesn't hold GRPO's answers in waiting
+            self.interrupted, self.out_of_time = stop, out_of_time and not last
+            control.should_save = self._save_is_due or stop
+            control.should_training_stop |= stop or out_of_time
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" not in logs:  # the Trainer's closing summary
+            return
+        step = state.global_step
+        _require_finite(logs, step, scaled=args.fp16)
+        tokens = self._stage.step_tokens(self._schedule, step, logs)
+        self.tokens += tokens
+        logs.pop("num_tokens", None)  # TRL's count starts again after a resume
+        logs |= {
+            "epoch": step / self._schedule.steps_per_epoch,
+            "step_time": self._step_time,
+            "train_time": self.seconds,
+            "tokens": self.tokens,
+            "tokens_per_second": tokens / self._step_time,
+            "memory_gb": Device(self._context.device).peak_memory_gb(),
+        }
+        if self._evaluate_every and step % self._evaluate_every == 0 and not control.should_training_stop:
+            logs |= self._evaluate(step)
+        if self._context.rank == 0:
+            finite = {name: value if value is None or math.isfinite(value) else None for name, value in logs.items()}
+            append_row(self._folder.metrics, {"step": step, **finite})
+        self._step_began = time.monotonic()
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        def seal() -> None:
+            checkpoints.seal(Path(args.output_dir) / f"checkpoint-{state.global_step}")
+            checkpoints.keep_newest(Path(args.output_dir), self._stage.train.get("save_total_limit", _CHECKPOINTS_KEPT))
+
+        ranks.from_all(None)  # each rank writes its own random state
+        ranks.on_first(seal)
+        self._save_is_due = False
+        self._saved_at = self._step_began = time.monotonic()
+
+
+def _require_finite(logs: dict[str, Any], step: int, *, scaled: bool) -> None:
+    # With fp16, the scaler finds its scale by overflowing now and then, and skips those steps.
+    for name, words in [("loss", "loss")] + ([] if scaled else [("grad_norm", "gradient norm")]):
+        if not math.isfinite(logs.get(name, 0)):
+            raise RunError(
+                f"the {words} is {logs[name]} at step {step}, so training has diverged. Lower train.learning_rate, "
+                "add train.warmup_ratio, or use bf16 or fp32 in place of fp16."
+            )

@@ -1,0 +1,152 @@
+"""A stage's `train:` settings: TRL's names, the ones it has dropped, and three of our own."""
+
+from collections.abc import Collection
+from typing import Any
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, SerializerFunctionWrapHandler, model_serializer
+
+from raytune_ft.core.errors import did_you_mean
+from raytune_ft.core.settings import Settings, error_at
+from raytune_ft.stages.training.trl_names import accepted
+
+_DEFAULT_BATCH = 8
+_TRL_BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_RENAMED = {
+    "max_seq_length": "max_length",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "evaluation_strategy": "eval_strategy",
+}
+_CHOICES = {"train_sampling_strategy": ["=random", "=sequential", "=group_by_length"]}
+_ABOVE_ZERO = {*_TRL_BATCH_KEYS, "num_train_epochs", "save_steps", "eval_steps", "logging_steps", "save_total_limit"}
+_ABOVE_ZERO |= {"temperature", "max_completion_length", "num_generations", "num_iterations", "steps_per_generation"}
+_ABOVE_ZERO |= {"generation_batch_size", "top_p"}
+_NOT_NEGATIVE = {"learning_rate", "warmup_steps", "weight_decay", "beta", "max_grad_norm", "seed", "data_seed"}
+# TRL would accept these, but here they would do nothing, or the wrong thing.
+_REFUSED = {
+    name: reason
+    for names, reason in {
+        "output_dir": "results go to the run's folder; choose it with --out",
+        "resume_from_checkpoint ignore_data_skip save_only_model enable_jit_checkpoint save_on_each_node": (
+            "a stage checkpoints and resumes by itself"
+        ),
+        "packing packing_strategy eval_packing padding_free": (
+            "the fast path already skips padding, without changing what a batch holds; a cpt stage packs documents"
+        ),
+        "dataset_text_field": "name the column with the data's `columns:`",
+        "dataset_kwargs dataset_num_proc truncation_mode remove_unused_columns length_column_name label_names": (
+            "raytune-ft prepares the data itself; see the stage's `overlong`"
+        ),
+        "model_init_kwargs trust_remote_code chat_template_path eos_token pad_token": "set it under `model:`",
+        "chat_template_kwargs": "use the stage's `template_options`",
+        "reward_weights": "give each reward its `weight`",
+        "push_to_hub hub_token hub_model_id hub_private_repo hub_revision hub_strategy hub_always_push": (
+            "an export stage pushes to the hub, with the token in HF_TOKEN"
+        ),
+        "load_best_model_at_end metric_for_best_model greater_is_better": "a stage's result is its last step",
+        "auto_find_batch_size": "use micro_tokens, which keeps the update the same",
+        "use_cpu": "set resources.device",
+        "dataloader_drop_last": "every batch is whole already: the last one is filled from the next epoch",
+        "logging_nan_inf_filter": "a NaN loss always fails the stage",
+    }.items()
+    for name in names.split()
+}
+_ALWAYS_TRUE = ("assistant_only_loss", "completion_only_loss", "average_tokens_across_devices")
+# What changes only how a stage runs stays outside its key, so that changing it keeps the checkpoint.
+_HOW_IT_RUNS = (
+    *("micro_tokens", "max_minutes", "save_", "log", "report_to", "run_name", "project", "trackio_", "disable_tqdm"),
+    *("eval_", "per_device_eval_", "activation_", "torch_compile", "torch_empty_cache", "use_liger", "liger_"),
+    *("dataloader_", "ddp_", "num_completions_to_print", *_TRL_BATCH_KEYS, *_ALWAYS_TRUE),
+)
+
+
+class TrainOptions(Settings):
+    model_config = ConfigDict(extra="allow")
+
+    batch_size: PositiveInt | None = None
+    micro_tokens: PositiveInt | None = None
+    max_minutes: PositiveFloat | None = None
+    max_length: int | None = Field(None, ge=2)
+    max_prompt_length: PositiveInt | None = None
+    warmup_ratio: float | None = Field(None, ge=0, lt=1)
+
+    @model_serializer(mode="wrap")
+    def _only_what_was_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if name in self.model_fields_set}
+
+    @property
+    def for_trl(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.for_trl.get(name)
+        return default if value is None else value
+
+    @property
+    def fixed_micro_rows(self) -> int | None:
+        """The micro-batch size, where TRL's own batch keys decide it."""
+        uses_trl_keys = any(name in self.for_trl for name in _TRL_BATCH_KEYS)
+        return self.get(_TRL_BATCH_KEYS[0], _DEFAULT_BATCH) if uses_trl_keys else None
+
+    def rows_per_step(self, workers: int) -> int:
+        if micro_rows := self.fixed_micro_rows:
+            return micro_rows * self.get(_TRL_BATCH_KEYS[1], 1) * workers
+        return self.batch_size or _DEFAULT_BATCH
+
+    def identity(self, workers: int) -> dict[str, Any]:
+        kept = {name: value for name, value in self.model_dump().items() if not name.startswith(_HOW_IT_RUNS)}
+        return kept | {"batch_size": self.rows_per_step(workers)}
+
+
+def checked_options(given: dict[str, Any], config_name: str, stage_keys: Collection[str]) -> dict[str, Any]:
+    """`given` under TRL's present names, with each value of the type that TRL expects."""
+    trl = accepted(config_name) | _CHOICES
+    options: dict[str, Any] = {}
+    for written, value in given.items():
+        name = _RENAMED.get(written, written)
+        if written == "group_by_length" and isinstance(value, bool):
+            name, value = "train_sampling_strategy", "group_by_length" if value else "random"
+        if name in options:
+            raise error_at(written, f"is another name for a setting that is already given ({name})")
+        if name in _REFUSED:
+            raise error_at(written, f"can't be set here: {_REFUSED[name]}")
+        if name in _ALWAYS_TRUE and value is False:
+            raise error_at(written, "is always true here; for a loss on every token, give the rows as plain `text`")
+        if name in TrainOptions.model_fields:
+            options[name] = value
+        elif name in trl:
+            options[name] = _typed(written, value, trl[name])
+        elif name in stage_keys:
+            raise error_at(written, "belongs to the stage itself, beside `train:`")
+        else:
+            known = {*trl, *TrainOptions.model_fields} - set(_REFUSED)
+            raise error_at(written, f"unknown key '{written}'; {did_you_mean(written, known)}")
+    clashes = [(ours, theirs) for ours in ("batch_size", "micro_tokens") for theirs in _TRL_BATCH_KEYS]
+    for one, other in [*clashes, ("warmup_ratio", "warmup_steps"), ("generation_batch_size", "steps_per_generation")]:
+        if options.get(one) is not None and options.get(other) is not None:
+            raise error_at(one, f"can't stand beside {other}; keep one of them")
+    return options
+
+
+def _typed(name: str, value: Any, kinds: list[str]) -> Any:
+    if choices := [kind[1:] for kind in kinds if kind.startswith("=")]:
+        if value not in choices:
+            raise error_at(name, f"unknown value {value!r}; {did_you_mean(str(value), choices)}")
+        return value
+    if isinstance(value, float) and "float" not in kinds and value.is_integer():
+        value = int(value)
+    elif type(value) is int and "int" not in kinds and "float" in kinds:
+        value = float(value)
+    elif isinstance(value, str) and "list" in kinds and "str" not in kinds:
+        value = [value]
+    kind = "None" if value is None else type(value).__name__
+    if kind not in kinds and not (name == "scale_rewards" and kind == "bool") and not (name == "fsdp" and value):
+        words = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "None": "null"}
+        wanted = " or ".join(words.get(kind, f"a {kind}") for kind in kinds)
+        raise error_at(name, f"should be {wanted}, not {value!r}")
+    if kind in ("int", "float"):
+        if value <= 0 and (name in _ABOVE_ZERO or (name == "max_steps" and value != -1)):
+            raise error_at(name, f"should be above 0, not {value:g}")
+        if value < 0 and name in _NOT_NEGATIVE:
+            raise error_at(name, f"should be 0 or more, not {value:g}")
+    return value

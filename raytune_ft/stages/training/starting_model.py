@@ -1,0 +1,49 @@
+"""The model that a stage trains: its parent's adapter carried on, a new adapter, or every weight."""
+
+from typing import Any
+
+from filelock import FileLock
+
+from raytune_ft.models.devices import Device
+from raytune_ft.models.identity import adapter_base, adapter_config
+from raytune_ft.models.loading import empty_model, is_quantized, load_model, weights_dtype
+from raytune_ft.models.lora import add_adapter, is_same_adapter
+from raytune_ft.models.merging import merge_to_folder
+from raytune_ft.models.settings import ModelSpec
+from raytune_ft.stages.base import StageTask
+from raytune_ft.stages.training.stage import TrainingStage
+
+
+def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> tuple[Any, ModelSpec]:
+    """The model, and the whole model beneath its adapter (itself, where there is none)."""
+    base = task.start
+    if saved := adapter_config(task.start):
+        if stage.lora and is_same_adapter(saved, stage.lora, empty_model(task.start)):
+            return load_model(task.start, device, trainable=True), adapter_base(task.start) or base
+        base = _merged(stage, task, tokenizer, device)
+    if stage.lora:
+        return add_adapter(load_model(base, device), stage.lora), base
+    base = base.model_copy(update={"quantize": None})
+    model = load_model(base, device, trainable=True)
+    if stage.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)  # and with them a tied output head
+    return model, base
+
+
+def keep_adapters_exact(model: Any) -> None:
+    """TRL casts a QLoRA adapter to bf16, where the small steps of DPO and GRPO would round to nothing."""
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data = weight.data.float()
+
+
+def _merged(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> ModelSpec:
+    folder = task.folder.merged_start
+    dtype = str(weights_dtype(task.start, device, trainable=stage.lora is None)).removeprefix("torch.")
+    # Dequantised weights lie on the NF4 grid, so quantising them again would round a small adapter away.
+    quantize = "nf4" if stage.lora and is_quantized(task.start) else None
+    with FileLock(task.folder.path / ".merging"):
+        if not folder.exists():
+            base = "original" if quantize else "dequantized"
+            merge_to_folder(task.start, folder, dtype, tokenizer=tokenizer, qlora_base=base)
+    return task.start.at(folder).model_copy(update={"quantize": quantize})

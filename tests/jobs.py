@@ -1,0 +1,53 @@
+"""Small jobs on tiny models, run in this process without Ray."""
+
+import json
+
+from raytune_ft.core.files import read_rows
+from raytune_ft.core.pools import InProcessPool
+from raytune_ft.envs.service import Simulators
+from raytune_ft.pipeline.document import to_yaml
+from raytune_ft.pipeline.job import load_job
+from raytune_ft.pipeline.store import RunStore
+from raytune_ft.pipeline.tasks import plan_tasks
+from raytune_ft.rewards.service import Scorers
+from raytune_ft.stages.base import StageContext
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(file)
+
+
+def sums(count, start=0):
+    """Prompts that share their start, with completions of different lengths."""
+    return [
+        {"prompt": f"Question: what is {n} and {n}?", "completion": f"{2 * n}" + " is the answer" * (n % 3)}
+        for n in range(start, start + count)
+    ]
+
+
+def write_job(folder, model, stages, **settings):
+    file = folder / "job.yaml"
+    file.write_text(
+        to_yaml({"name": "test", "model": model, "lora": {"r": 4, "alpha": 8}, **settings, "stages": stages})
+    )
+    return file
+
+
+def run_here(job_file, *overrides, out=None, stop_requested=lambda: False):
+    """Runs the stages that aren't done, as the workers would. Returns each stage's folder."""
+    job = load_job(job_file, overrides)
+    store = RunStore.for_job(job, out or job_file.parent / "run")
+    tasks = plan_tasks(job, store)
+    store.record_job(job, tasks)
+    for name, task in tasks.items():
+        if task.folder.result() is None:
+            context = StageContext(
+                task, InProcessPool(Simulators), InProcessPool(Scorers), stop_requested=stop_requested
+            )
+            job.stages[name].run_and_record(context)
+    return {name: task.folder for name, task in tasks.items()}
+
+
+def logged(folder, name):
+    return [row[name] for row in read_rows(folder.metrics)]
