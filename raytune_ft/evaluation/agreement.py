@@ -1,0 +1,72 @@
+"""How closely one model's next-token predictions follow another's, along the answers that the trained model gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raytune_ft.models.gguf.server import LlamaServer
+
+_NEAR_TIE = 0.1  # in log-probability: the choice between two tokens this close is down to rounding
+_LIKELIEST = 40
+
+
+@dataclass(frozen=True)
+class Answered:
+    prompt: list[int]
+    answer: list[int]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    kl: float  # nats a token, from the reference to the other
+    top1: float  # how often the other's likeliest token is the reference's, or nearly tied with it
+
+
+@torch.no_grad()
+def answer_logprobs(model: Any, rows: list[Answered], on_row: Callable[[], None] = lambda: None) -> torch.Tensor:
+    """[all the answers' tokens, vocabulary]. One row at a time, so that neither padding nor a fast path has a part."""
+    found = []
+    for row in rows:
+        on_row()
+        ids = torch.tensor([row.prompt + row.answer[:-1]], device=model.device)
+        logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(row.answer)).logits[0, -len(row.answer) :]
+        found.append(logits.float().log_softmax(-1).cpu())
+    return torch.cat(found)
+
+
+def agreement(reference: torch.Tensor, other: torch.Tensor) -> Agreement:
+    """Both are log-probabilities, [positions, tokens]."""
+    return Agreement(_kl(reference, other), _top1(reference, other.argmax(-1)))
+
+
+def served_agreement(
+    reference: torch.Tensor, server: LlamaServer, rows: list[Answered], on_row: Callable[[], None] = lambda: None
+) -> Agreement:
+    """The server gives only its likeliest tokens, so all others count as one. That can only understate the KL."""
+    predictions = []
+    for row in rows:
+        on_row()
+        predictions += [server.likeliest(row.prompt + row.answer[:end], _LIKELIEST) for end in range(len(row.answer))]
+    tokens = torch.tensor([list(each) for each in predictions])
+    served = torch.tensor([list(each.values()) for each in predictions])
+    kl = _kl(_with_the_rest(reference.gather(1, tokens)), _with_the_rest(served))
+    return Agreement(kl, _top1(reference, tokens[:, 0]))
+
+
+def _with_the_rest(logprobs: torch.Tensor) -> torch.Tensor:
+    probabilities = logprobs.double().exp()
+    rest = (1 - probabilities.sum(-1, keepdim=True)).clamp(min=0)
+    # The server's sums are good to about this much, and it rounds the least likely tokens to nothing.
+    return (torch.cat([probabilities, rest], -1) + 1e-7).log().log_softmax(-1)
+
+
+def _kl(reference: torch.Tensor, other: torch.Tensor) -> float:
+    terms = torch.where(reference.isneginf(), 0, reference.exp() * (reference - other))
+    return terms.sum(-1).mean().clamp(min=0).item()
+
+
+def _top1(reference: torch.Tensor, chosen: torch.Tensor) -> float:
+    behind = reference.amax(-1) - reference.gather(1, chosen[:, None])[:, 0]
+    return (behind <= _NEAR_TIE).float().mean().item()

@@ -1,0 +1,1 @@
+"""GGUF files: writing them, and running them in llama.cpp."""

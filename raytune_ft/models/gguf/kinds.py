@@ -1,0 +1,9 @@
+"""The number formats that a GGUF file can be exported in."""
+
+from typing import Literal
+
+Kind = Literal[
+    "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k"
+]  # fmt: skip
+
+WRITTEN_DIRECTLY = ("f16", "bf16", "q8_0")  # the others come from llama-quantize

@@ -1,0 +1,1 @@
+"""The work of an export, which the stage and the `export` command share."""
