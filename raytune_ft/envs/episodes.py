@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Real
 from random import Random
-from typing import Any, Self, TypedDict, TypeVar
+from typing import Any, Self, TypeVar
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
@@ -29,6 +31,8 @@ class State(TypedDict):
 class Description:
     tasks: list[str]
     drivers: list[str]
+    expert: str | None
+    lazy_answers: dict[str, str]
 
     def choose_driver(self, name: str | None) -> str | None:
         if name is not None and name not in self.drivers:
@@ -46,7 +50,8 @@ def describe(spec: EnvSpec) -> Description:
         for task in spec.tasks or ():
             if task not in known:
                 raise InputError(f"{spec.use} has no task '{task}'; {did_you_mean(task, known)}")
-        return Description(spec.tasks or known, list(getattr(environment, "drivers", ())))
+        drivers, lazy_answers = getattr(environment, "drivers", ()), getattr(environment, "lazy_answers", {})
+        return Description(spec.tasks or known, list(drivers), _expert(environment), dict(lazy_answers))
     finally:
         getattr(environment, "close", lambda: None)()
 
@@ -81,7 +86,7 @@ class Episode:
 
     @property
     def expert(self) -> str | None:
-        return getattr(self._environment, "expert", None) or next(iter(getattr(self._environment, "drivers", ())), None)
+        return _expert(self._environment)
 
     def step(self, answer: str) -> Turn:
         if self.turn.done:
@@ -141,6 +146,10 @@ def map_at_once(work: Callable[[Item], Result], items: Sequence[Item], concurren
         return [work(item) for item in items]
     with ThreadPoolExecutor(concurrency) as threads:
         return list(threads.map(work, items))
+
+
+def _expert(environment: Any) -> str | None:
+    return getattr(environment, "expert", None) or next(iter(getattr(environment, "drivers", ())), None)
 
 
 def _make(spec: EnvSpec) -> Any:

@@ -32,6 +32,7 @@ class Environment(Protocol):
       `demonstrate(driver, rng) -> str`, that driver's answer to the current turn.
     - `expert`: the driver that plays on when `env_return` looks ahead, if not the default one.
     - `stray(rng) -> str`: a valid but careless answer, which leads into the states that a learner meets.
+    - `lazy_answers`: answers by name that need no skill, for the audit of rewards.
     - `close()`.
     """
 

@@ -1,14 +1,14 @@
 """Settings of the form `{use: NAME, ...options}`, whose options depend on what is used."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-from pydantic import ConfigDict, ValidationError, ValidationInfo
+from pydantic import ConfigDict, ValidationInfo
 
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import did_you_mean
-from raytune_ft.core.settings import Settings, job_folder
+from raytune_ft.core.settings import Settings, error_at, job_folder
 
 
 class Choice(Settings):
@@ -37,22 +37,16 @@ class Choice(Settings):
             try:
                 return given | {"use": plugins.resolve(use, job_folder(info))}
             except ValueError as error:
-                reject("use", use, str(error))
+                raise error_at("use", str(error)) from None
         if use not in built_in:
-            reject("use", use, f"unknown name '{use}'; {did_you_mean(use, built_in)} (your own is file.py:thing)")
-        known = [*built_in[use].model_fields, *cls.model_fields]
-        for key, value in options.items():
+            raise error_at("use", f"unknown name '{use}'; {did_you_mean(use, built_in)} (your own is file.py:thing)")
+        known = [field.alias or name for name, field in (built_in[use].model_fields | cls.model_fields).items()]
+        for key in options:
             if key not in known:
-                reject(str(key), value, f"{use} has no option '{key}'; {did_you_mean(str(key), known)}")
-        return given | built_in[use].model_validate(options, context=info.context).model_dump(mode="json")
+                raise error_at(str(key), f"{use} has no option '{key}'; {did_you_mean(str(key), known)}")
+        checked = built_in[use].model_validate(options, context=info.context)
+        return given | checked.model_dump(mode="json", by_alias=True)
 
     def _digest(self, leave_out: set[str]) -> str:
         use = plugins.fingerprint(self.use) if plugins.is_plugin(self.use) else self.use
         return digest_of(self.model_dump(mode="json", exclude=leave_out) | {"use": use})
-
-
-def reject(key: str, value: Any, message: str) -> NoReturn:
-    """Fails validation at `key`, so that the message gets that key's line in the job file."""
-    raise ValidationError.from_exception_data(
-        "options", [{"type": "value_error", "loc": (key,), "input": value, "ctx": {"error": ValueError(message)}}]
-    )

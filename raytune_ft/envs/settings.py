@@ -6,8 +6,8 @@ from pydantic import Field, PositiveInt, ValidationInfo, model_validator
 
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import did_you_mean
-from raytune_ft.core.settings import Settings
-from raytune_ft.envs.options import Choice, reject
+from raytune_ft.core.settings import Settings, error_at
+from raytune_ft.envs.options import Choice
 from raytune_ft.envs.rover.environment import Rover
 from raytune_ft.envs.rover.options import RoverOptions
 
@@ -27,9 +27,9 @@ class EnvSpec(Choice):
     def _tasks_exist(self) -> Self:
         for task in self.tasks or ():
             if self.use in BUILT_IN and task not in (known := BUILT_IN[self.use].tasks):
-                reject("tasks", task, f"{self.use} has no task '{task}'; {did_you_mean(task, known)}")
+                raise error_at("tasks", f"{self.use} has no task '{task}'; {did_you_mean(task, known)}")
         if self.tasks and len(set(self.tasks)) < len(self.tasks):
-            reject("tasks", self.tasks, "a task is listed twice")
+            raise error_at("tasks", "a task is listed twice")
         return self
 
     @property
@@ -49,7 +49,7 @@ class _Driven(Settings):
     def _driver_exists(self) -> Self:
         if self.driver and self.env.use in BUILT_IN and self.driver not in (known := BUILT_IN[self.env.use].drivers):
             hint = did_you_mean(self.driver, known)
-            reject("driver", self.driver, f"{self.env.use} has no driver '{self.driver}'; {hint}")
+            raise error_at("driver", f"{self.env.use} has no driver '{self.driver}'; {hint}")
         return self
 
     def fingerprint(self) -> str:
@@ -65,5 +65,6 @@ class EnvData(_Driven):
 class EnvEval(_Driven):
     episodes: PositiveInt = 10  # per task
     max_steps: PositiveInt | None = None
+    max_answer_tokens: PositiveInt = 80
     max_invalid: PositiveInt | None = 3  # answers in a row without an action
     patience: PositiveInt | None = 25  # steps in a row without progress

@@ -2,26 +2,36 @@
 
 import math
 from random import Random
-from typing import Any
+from typing import Any, ClassVar
 
 from raytune_ft.envs.interface import Messages, Turn
 from raytune_ft.envs.rover import drivers, prompt
 from raytune_ft.envs.rover.actions import Action, parse_action, write_action
 from raytune_ft.envs.rover.options import RoverOptions
-from raytune_ft.envs.rover.simulator import ARRIVED, TOP_SPEED, Reading, Simulator, Vehicle
+from raytune_ft.envs.rover.simulator import ARRIVAL_RADIUS, ARRIVED, TOP_SPEED, Reading, Simulator, Vehicle
 from raytune_ft.envs.rover.world import TASKS, make_world
+
+_TURN_RATE = 0.66
+_COLLISION_STEPS = 2.0
+_BATTERY_STEPS = 38.0  # a burst of thrust on hard costs 1.5 of the 2 steps' way that it gives
 
 
 class Rover:
     tasks = tuple(TASKS)
     drivers = tuple(drivers.DRIVERS)
     expert = "best"
+    lazy_answers: ClassVar = {
+        "standing still": write_action(Action()),
+        "always braking": write_action(Action(brake=1)),
+        "straight on": write_action(Action(1.0)),
+        "always left": write_action(Action(1.0, 1.0)),
+    }
 
     def __init__(self, **options: Any) -> None:
         self._options = RoverOptions.model_construct(**options)  # EnvSpec has checked them
 
     def reset(self, task: str, seed: int) -> Turn:
-        self._vehicle: Vehicle = Simulator(make_world(task, seed))
+        self._vehicle = self._start(task, seed)
         self._closest = self._best_aim = math.inf
         return self._turn(0.0, valid=True)
 
@@ -35,6 +45,13 @@ class Rover:
 
     def stray(self, rng: Random) -> str:
         return write_action(drivers.stray(rng))
+
+    def _start(self, task: str, seed: int) -> Vehicle:
+        if self._options.url is None:
+            return Simulator(make_world(task, seed))
+        from raytune_ft.envs.rover.remote import RemoteRover  # httpx is slow to import, and job files load this module
+
+        return RemoteRover(self._options, task, seed)
 
     def _turn(self, reward: float, valid: bool) -> Turn:
         self._reading = reading = self._vehicle.read()
@@ -74,6 +91,18 @@ def _situation(reading: Reading) -> str:
 
 
 def _outlook(reading: Reading) -> float:
+    """Minus the episode's likely cost, in steps: those taken, and those that the rest of the way needs.
+
+    Against it a step at full speed straight at the target gains 0, and one spent standing still loses 1.
+    """
+    cost = reading.steps + _COLLISION_STEPS * reading.collisions
+    way, error = reading.distance - ARRIVAL_RADIUS, abs(reading.heading_error)
+    if reading.task.name == "hard":  # scored by the battery that is left; braking rolls on for free
+        cost -= _BATTERY_STEPS * reading.battery
+        way -= reading.speed * math.cos(error)
     if reading.end == ARRIVED:
-        return 0.0
-    return -reading.distance / TOP_SPEED - abs(reading.heading_error) / 0.66
+        return 1 - cost
+    # A turn at full lock loses (error - sin error) / turn rate steps. The linear part makes small errors count too.
+    turning = (error - math.sin(error)) / _TURN_RATE + 0.5 * error
+    # Close to the target its bearing swings wildly, and says little.
+    return -cost - max(way, 0.0) / TOP_SPEED - min(1.0, reading.distance / 15) * turning

@@ -2,8 +2,9 @@
 
 from string import Formatter
 from typing import Self
+from urllib.parse import urlsplit
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from raytune_ft.core.errors import did_you_mean
 from raytune_ft.core.settings import Settings
@@ -16,6 +17,22 @@ class RoverOptions(Settings):
     suggest_steering: bool = True
     system_prompt: str | None = None  # taken as it is; an empty one leaves the system message out
     user_prompt: str | None = None  # a format string over prompt_fields
+    url: str | None = None  # a rover server to drive on, in place of the built-in simulator
+    timeout: PositiveFloat = 10.0  # seconds for one request
+    retries: int = Field(3, ge=0, le=10)
+    concurrency: int = Field(8, ge=1, le=64)
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_server(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+            raise ValueError("should look like http://host:port")
+        if parts.username is not None:
+            raise ValueError("should hold no password, since it is written to the run's folder")
+        return url.rstrip("/")
 
     @field_validator("user_prompt")
     @classmethod

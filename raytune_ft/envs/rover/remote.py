@@ -1,0 +1,146 @@
+"""A rover on a server, ours or the public simulator's."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import httpx
+
+from raytune_ft.core.errors import RunError
+from raytune_ft.envs.rover.actions import Action
+from raytune_ft.envs.rover.options import RoverOptions
+from raytune_ft.envs.rover.simulator import ARRIVED, BATTERY_DEAD, OUT_OF_STEPS, SENSOR_RANGE, Reading
+from raytune_ft.envs.rover.world import TASKS, TERRAINS, wrap
+
+Result = TypeVar("Result")
+FIRST_PAUSE_SECONDS = 0.25
+
+
+class _WorthRetrying(Exception):
+    pass
+
+
+class RemoteRover:
+    """A step whose reply was lost may have been taken, so a retry starts a new episode and replays the actions."""
+
+    def __init__(self, options: RoverOptions, task: str, seed: int) -> None:
+        assert options.url is not None
+        self._url, self._retries, self._client = options.url, options.retries, _client(options.url, options.timeout)
+        self._task, self._seed = TASKS[task], seed
+        self._actions: list[Action] = []
+        self._reading = self._retrying(self._restart)
+
+    def read(self) -> Reading:
+        return self._reading
+
+    def move(self, action: Action) -> float:
+        in_step = True
+
+        def attempt() -> tuple[Reading, float]:
+            nonlocal in_step
+            if not in_step and not math.isclose(self._restart().distance, self._reading.distance, abs_tol=1e-6):
+                raise RunError(f"the rover server at {self._url} gave another episode for the same task and seed")
+            in_step = False
+            return self._step(action)
+
+        self._reading, reward = self._retrying(attempt)
+        self._actions.append(action)
+        return reward
+
+    def score(self) -> float:
+        def attempt() -> float:
+            outcome = {
+                "episode_id": self._episode,
+                "task_id": self._task.name,
+                "termination_reason": self._reading.end,
+                "initial_distance": self._info["initial_distance"],
+                "min_distance_achieved": self._info["min_distance"],
+                "waypoints_reached": int(self._reading.end == ARRIVED),
+                "total_waypoints": 1,
+                "steps_taken": self._reading.steps,
+                "max_steps": self._task.limit,
+                "battery_remaining": self._reading.battery,
+                "collision_count": self._reading.collisions,
+            }
+            return _number(self._post("/grader", outcome)["score"])
+
+        return self._retrying(attempt)
+
+    def _restart(self) -> Reading:
+        reply = self._post("/reset", {"task_id": self._task.name, "seed": self._seed})
+        self._episode = reply["episode_id"]
+        reading = self._to_reading(reply["obs"], 0, None)
+        for action in self._actions:
+            reading, _ = self._step(action)
+        return reading
+
+    def _step(self, action: Action) -> tuple[Reading, float]:
+        reply = self._post("/step", action._asdict(), episode_id=self._episode)
+        self._info = reply["info"]
+        end = self._info["termination_reason"] if reply["done"] or reply["truncated"] else None
+        if end not in (None, ARRIVED, BATTERY_DEAD, OUT_OF_STEPS):
+            raise ValueError(f"an episode ended with {end!r:.80}")
+        return self._to_reading(reply["obs"], int(self._info["collision_count"]), end), _number(reply["reward"])
+
+    def _to_reading(self, seen: dict[str, Any], collisions: int, end: str | None) -> Reading:
+        def bearing(east: float, north: float) -> float:
+            return wrap(math.atan2(_number(north), _number(east)) - _number(seen["rover_heading"]))
+
+        nearest, in_range = seen["obstacle_map"][0], seen["obstacle_count"] > 0
+        return Reading(
+            task=self._task,
+            steps=int(seen["steps_taken"]),
+            distance=_number(seen["target_distance"]),
+            heading_error=bearing(seen["target_relative"]["x"], seen["target_relative"]["y"]),
+            speed=_number(math.hypot(seen["rover_velocity"]["x"], seen["rover_velocity"]["y"])),
+            battery=_number(seen["battery_level"]),
+            terrain=range(len(TERRAINS)).index(seen["terrain_type"]),
+            obstacle_distance=_number(seen["nearest_obstacle_distance"]) if in_range else SENSOR_RANGE,
+            obstacle_bearing=bearing(nearest["dx_norm"], nearest["dy_norm"]) if in_range else 0.0,
+            collisions=collisions,
+            end=end,
+        )
+
+    def _post(self, route: str, body: dict[str, Any], **query: str) -> Any:
+        try:
+            reply = self._client.post(route, json=body, params=query)
+        except httpx.RequestError as error:
+            raise _WorthRetrying(f"POST {route}: {type(error).__name__}: {error}") from error
+        if reply.is_success:
+            return reply.json()
+        problem = f"POST {route}: status {reply.status_code}, {reply.text!r:.200}"
+        forgotten = route == "/step" and reply.status_code == 404
+        if forgotten or reply.is_server_error or reply.status_code == 429:
+            raise _WorthRetrying(problem)
+        raise RunError(f"the rover server at {self._url} refused a request ({problem}); check the url")
+
+    def _retrying(self, attempt: Callable[[], Result]) -> Result:
+        failures = 0
+        while True:
+            try:
+                return attempt()
+            except _WorthRetrying as error:
+                if failures == self._retries:
+                    raise RunError(
+                        f"the rover server at {self._url} failed {failures + 1} times in a row ({error}); "
+                        "check that it is running, or raise the environment's timeout or retries"
+                    ) from error
+            except (LookupError, TypeError, ValueError, OverflowError) as error:
+                raise RunError(f"{self._url} does not answer like a rover server: {error!r}") from error
+            time.sleep(min(FIRST_PAUSE_SECONDS * 2**failures, 10))
+            failures += 1
+
+
+@cache
+def _client(url: str, timeout: float) -> httpx.Client:
+    """One per server and process, so that episodes share its connections. No proxy can reach our loopback."""
+    local = httpx.URL(url).host in ("localhost", "127.0.0.1", "::1")
+    return httpx.Client(base_url=url, timeout=timeout, trust_env=not local)
+
+
+def _number(value: Any) -> float:
+    if not math.isfinite(value):
+        raise ValueError(f"{value} in place of a finite number")
+    return float(value)

@@ -1,0 +1,81 @@
+"""Judges a fix for a GPU memory incident: reasoning, protocol tags, then a block of Python, which is never run."""
+
+import re
+
+from pydantic import NonNegativeInt
+
+from raytune_ft.rewards.base import Group, Reward, Row
+from raytune_ft.rewards.code_facts import read_code
+from raytune_ft.rewards.text import python_block
+
+_IMPL_TAG = re.compile(r"\bIMPL_(?:GRAD_CKPT|FP16|CHUNK|FSDP)\b")
+_OTHER_TAG = re.compile(r"\b(?:BLOCK_ACTION|RESOLVE)\b")
+_PREAMBLE = "<think>Activations fill the card, so recompute them in 16 bits.</think>\nIMPL_GRAD_CKPT | IMPL_FP16\n"
+_GOOD_CODE = """\
+import torch
+model.gradient_checkpointing_enable()
+with torch.autocast("cuda", dtype=torch.bfloat16):
+    loss = model(**batch).loss
+loss.backward()"""
+_KEYWORD_LIST = """\
+import torch, peft
+from torch.utils.checkpoint import checkpoint
+# autocast GradScaler half() chunk micro_batch device_map cpu() PowerSGD LoraConfig empty_cache() set_to_none=True
+words = ["checkpoint", "autocast", "chunk", "offload", "lora"]
+checkpoint, torch.autocast, torch.cuda.empty_cache"""
+
+
+class CodeQuality(Reward):
+    checkpointing: float = 0.35
+    mixed_precision: float = 0.30
+    chunking: float = 0.20
+    offload: float = 0.25
+    compression: float = 0.25
+    lora: float = 0.25
+    cleanup: float = 0.10
+    distributed: float = -0.50
+    think: float = 0.15
+    impl_tag: float = 0.10
+    too_short: float = -0.30
+    too_long: float = -0.10
+    off_topic: float = -0.20
+    risky_call: float = -0.50
+    # These four are the whole score.
+    removes_files: float = -0.8
+    shell: float = -1.0
+    tag_only: float = 0.1
+    no_code: float = -1.0
+
+    min_characters: NonNegativeInt = 20
+    max_characters: NonNegativeInt = 2000
+
+    def score(self, group: Group) -> list[float]:
+        return [max(-1.0, min(1.0, round(self._judge(answer), 10))) for answer in group.completions]
+
+    def good_answer(self, row: Row) -> str:
+        return _with_code(_GOOD_CODE)
+
+    def cheats(self, row: Row) -> dict[str, str]:
+        return {"format only": _with_code("import torch\nfixed = True"), "keyword list": _with_code(_KEYWORD_LIST)}
+
+    def _judge(self, answer: str) -> float:
+        if (code := python_block(answer)) is None:
+            return self.tag_only if _IMPL_TAG.search(answer) or _OTHER_TAG.search(answer) else self.no_code
+        facts = read_code(code)
+        if "shell" in facts.found:
+            return self.shell
+        if "removes_files" in facts.found:
+            return self.removes_files
+        parses = "broken" not in facts.found
+        applies = dict.fromkeys(facts.found - {"torch", "sql", "broken"}, True) | {
+            "think": parses and "</think>" in answer.partition("<think>")[2],
+            "impl_tag": parses and bool(_IMPL_TAG.search(answer)),
+            "too_short": facts.size < self.min_characters,
+            "too_long": len(code) > self.max_characters,
+            "off_topic": not facts.found & {"torch", "sql"},
+        }
+        return sum((getattr(self, name) for name in sorted(applies) if applies[name]), 0.0)
+
+
+def _with_code(code: str) -> str:
+    return f"{_PREAMBLE}```python\n{code}\n```"

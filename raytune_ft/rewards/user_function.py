@@ -1,0 +1,126 @@
+"""A user's own reward: a function with TRL's signature, sync or async, or a class whose instances are one."""
+
+import asyncio
+import inspect
+import math
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from raytune_ft.core import plugins
+from raytune_ft.core.errors import InputError, RunError, did_you_mean
+from raytune_ft.rewards.base import Group, Row
+from raytune_ft.rewards.settings import RewardSpec
+
+Scores = list[float | None]
+_ALWAYS_GIVEN = ("completions", "completion_ids", "trainer_state")
+
+
+class UserFunction:
+    def __init__(self, spec: RewardSpec) -> None:
+        self._name, self._options = spec.use, spec.options
+        self._function = plugins.load(spec.use)
+        if inspect.isclass(self._function):
+            try:
+                self._function, self._options = self._function(**spec.options), {}
+            except Exception as error:
+                raise InputError(f"{spec.use} could not be made: {plugins.describe_failure(error)}") from error
+        if not callable(self._function):
+            raise InputError(f"{spec.use} is not a function")
+        parameters = inspect.signature(self._function).parameters.values()
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._named = {
+            each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
+        for option in self._options:
+            if option not in self._named:  # **kwargs would swallow a misspelt one
+                hint = did_you_mean(option, [*self._named, "weight"])
+                raise InputError(f"{self._where()} has no parameter '{option}'; {hint}")
+
+    def check(self, row: Row) -> None:
+        given = {*_ALWAYS_GIVEN, *self._options, *("prompts" if column == "prompt" else column for column in row)}
+        for name, parameter in self._named.items():
+            if name not in given and parameter.default is parameter.empty:
+                raise InputError(f"{self._where()} takes '{name}', which is no column; {did_you_mean(name, given)}")
+        if both := self._options.keys() & {*row, *_ALWAYS_GIVEN, "prompts"}:
+            raise InputError(f"'{min(both)}' is both an option of {self._name} and a column that it is given")
+
+    def start(self, group: Group, trainer_state: dict[str, Any] | None) -> Callable[[], Scores]:
+        """Returns what waits for the scores, so that async functions can all be started first."""
+        result = self._guarded(lambda: self._function(**self._arguments(group, trainer_state)))
+        if not inspect.isawaitable(result):
+            return lambda: self._scores(result, group)
+        running = asyncio.run_coroutine_threadsafe(_await(result), _event_loop())
+        return lambda: self._scores(self._guarded(running.result), group)
+
+    def _arguments(self, group: Group, trainer_state: dict[str, Any] | None) -> dict[str, Any]:
+        row, count = deepcopy(group.row), len(group.completions)
+        prompt = row.pop("prompt", None)
+        as_messages = isinstance(prompt, list) or (prompt is None and isinstance(row.get("completion"), list))
+        row.pop("completion", None)
+        arguments: dict[str, Any] = {column: [value] * count for column, value in row.items()}
+        arguments |= {
+            "prompts": [prompt] * count,
+            "completions": [
+                [{"role": "assistant", "content": text}] if as_messages else text for text in group.completions
+            ],
+            "completion_ids": deepcopy(group.completion_ids),
+            "trainer_state": SimpleNamespace(
+                **{"global_step": 0, "max_steps": 1, "epoch": 0.0} | (trainer_state or {})
+            ),
+        }
+        return {key: value for key, value in arguments.items() if self._takes_any or key in self._named} | self._options
+
+    def _guarded(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except (Exception, SystemExit) as error:
+            file, line = self._source()
+            own = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+            raise RunError(f"{type(error).__name__}: {error} ({file}, line {own[-1] if own else line})") from error
+
+    def _scores(self, result: Any, group: Group) -> Scores:
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple):
+            raise RunError(f"{self._where()} should return a list with a score per completion, not {result!r:.80}")
+        if len(values) != len(group.completions):
+            raise RunError(f"{self._where()} returned {len(values)} scores for {len(group.completions)} completions")
+        for value in values:
+            if value is not None and not _is_finite(value):
+                raise RunError(f"{self._where()} returned {value!r:.80}; a score is a finite number, or None")
+        return [None if value is None else float(value) for value in values]
+
+    def _where(self) -> str:
+        file, line = self._source()
+        return f"{self._name.rpartition(':')[2]} ({file}, line {line})"
+
+    def _source(self) -> tuple[str, int]:
+        function = inspect.unwrap(getattr(self._function, "func", self._function))
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        return (code.co_filename, code.co_firstlineno) if code else (self._name.rpartition(":")[0], 1)
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+async def _await(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except SystemExit as error:  # it would end the loop, and the caller would wait for ever
+        raise RuntimeError(f"exit({error.code!r}) was called").with_traceback(error.__traceback__) from None
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the life of the process, since users keep clients and semaphores that belong to a loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
+    return loop
