@@ -31,7 +31,7 @@ class TreeAttention:
         self._calls = [_DeviceCall(call, device) for call in calls]
         padded = np.concatenate([call.queries.ravel() for call in calls])
         self._unpad = torch.from_numpy(np.argsort(padded)[-len(slots) :]).to(device)
-        self.layers = 0
+        self._layer = 0
 
     @contextmanager
     def installed(self, configs: Sequence[Any]) -> Iterator[None]:
@@ -46,9 +46,9 @@ class TreeAttention:
         """From [1, heads, tokens, size] to [1, tokens, heads, size], as Transformers has it."""
         # Under autocast, rotated queries and keys come in fp32 beside values in half precision.
         query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-        keys = self._cache.store(self.layers, "keys", self._slots, key)
-        values = self._cache.store(self.layers, "values", self._slots, value)
-        self.layers += 1
+        keys = self._cache.store(self._layer, "keys", self._slots, key)
+        values = self._cache.store(self._layer, "values", self._slots, value)
+        self._layer += 1
         outputs = [call.attend(query, keys, values, **how) for call in self._calls]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._unpad)[None]
 

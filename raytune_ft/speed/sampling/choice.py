@@ -5,6 +5,7 @@ noise doesn't depend on the logits, so each step's can be drawn ahead, in the sa
 of its prefix and its own noise alone, however many tokens were drafted beside it.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -70,14 +71,31 @@ class Chooser:
         while (drawn := len(self._states) - 1) <= step:
             set_rng_state(self._device, self._states[-1])
             noise = torch.empty(self._rows, vocabulary, dtype=torch.float32, device=self._device)
-            self._noise[drawn] = noise.exponential_()
+            self._noise[drawn] = _from_uniform(noise) if noise.is_cpu and _uniform_agrees() else noise.exponential_()
             self._states.append(rng_state(self._device))
         return self._noise[step][rows]
 
 
 def _argmax(scores: torch.Tensor) -> torch.Tensor:
-    best, tokens = scores.max(-1)
-    return tokens.masked_fill_(best.isnan(), NOT_A_NUMBER)
+    # NumPy's is vectorised and torch's is not. Both take the first of equals, and NaN before all else.
+    tokens = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+    return tokens.masked_fill_(scores.gather(1, tokens[:, None])[:, 0].isnan(), NOT_A_NUMBER)
+
+
+def _from_uniform(noise: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:
+    """`noise.exponential_()` in half the time on a CPU, where that takes its logarithms one by one."""
+    for part in noise.view(-1).split(2**15):
+        uniform = torch.rand(len(part), dtype=torch.float64, generator=generator)
+        part.copy_(uniform.neg_().add_(1).log_())
+    return noise.neg_()
+
+
+@functools.cache
+def _uniform_agrees() -> bool:
+    """Whether this build of torch makes its exponential noise that way."""
+    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    same = torch.allclose(_from_uniform(torch.empty(999), ours), torch.empty(999).exponential_(generator=theirs))
+    return same and torch.equal(ours.get_state(), theirs.get_state())
 
 
 def _warpers(options: Options) -> LogitsProcessorList:

@@ -53,7 +53,8 @@ class Drafter:
             self._followers.clear()
         for before, token in steps:
             for length in _ANSWER_CONTEXTS:
-                self._follow(before[-length:], token)
+                if length <= len(before):
+                    self._follow(before[-length:], token)
 
     def _follow(self, context: str, token: str) -> None:
         if context not in self._followers:
@@ -66,7 +67,7 @@ class Drafter:
 
     def _guesses(self, text: str) -> Iterator[tuple[Kind, str]]:
         for length in _ANSWER_CONTEXTS:
-            if follower := self._followers.get(text[-length:]):
+            if length <= len(text) and (follower := self._followers.get(text[-length:])):
                 token, outcomes, tries = follower
                 yield (length, outcomes.bit_count(), tries), token
         for length in _OWN_CONTEXTS:

@@ -13,7 +13,8 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 # Making the copies costs about what they save on this many tokens, whatever the model's size.
-PAYS_AFTER_TOKENS = 2500
+PAYS_AFTER_TOKENS = 2000
+_TOKENS_A_PASS = 150  # each pass, however small, saves as much again as this many tokens
 _SHARE_OF_FREE_MEMORY = 0.25
 
 
@@ -27,13 +28,14 @@ class Folder:
         self._decided = False
 
     def expect(self, tokens: int) -> None:
-        self._tokens += tokens
+        """Call before each round of passes."""
+        self._tokens += tokens + _TOKENS_A_PASS
         if self._decided or max(self._tokens, self._last_tokens) < PAYS_AFTER_TOKENS:
             return
         self._decided = True
         layers = _foldable(self._model)
         if sum(layer.weight.nbytes for layer in layers) < _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available:
-            self.forwards = [(layer, "forward", _linear(_folded_weight(layer), layer.bias)) for layer in layers]
+            self.forwards = [(layer, "forward", _folded_forward(layer)) for layer in layers]
 
     def forget(self) -> None:
         self._last_tokens = self._tokens or self._last_tokens
@@ -52,7 +54,7 @@ def _foldable(module: Any) -> list[Any]:
 def _is_plain(layer: Any) -> bool:
     if type(layer) is not torch.nn.Linear or "forward" in vars(layer):
         return False
-    return layer.weight.dtype == torch.float32 and layer.weight.is_cpu and not torch.is_autocast_enabled("cpu")
+    return layer.weight.dtype == torch.float32 and layer.weight.is_cpu
 
 
 def _folded_weight(layer: Any) -> torch.Tensor:
@@ -65,15 +67,19 @@ def _folded_weight(layer: Any) -> torch.Tensor:
     return weight
 
 
-def _linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[..., torch.Tensor]:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
-        return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
+@torch.autocast("cpu", enabled=False)
+def _folded_forward(layer: Any) -> Callable[..., torch.Tensor]:
+    weight, bias = _folded_weight(layer), layer.bias
     # The default kernel lays the weights out anew in every call, which is most of the cost of a few tokens.
-    packed, outputs = torch.ops.mkldnn._reorder_linear_weight(weight, 64), len(weight)
+    packed = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+    if packed:
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
-        if not inputs.numel():
-            return inputs.new_empty(*inputs.shape[:-1], outputs)
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
+        if torch.is_autocast_enabled("cpu") or inputs.dtype != torch.float32 or not inputs.numel():
+            return type(layer).forward(layer, inputs)
+        if packed:
+            return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+        return torch.nn.functional.linear(inputs, weight, bias)
 
     return forward

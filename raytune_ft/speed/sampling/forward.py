@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytune_ft.speed.checks import causal_lm
 from raytune_ft.speed.sampling.attention import TreeAttention
 from raytune_ft.speed.sampling.blocks import Run, plan
 from raytune_ft.speed.sampling.cache import Path, PrefixCache
 from raytune_ft.speed.sampling.costs import costs_of
 from raytune_ft.speed.sampling.folding import Folder
-from raytune_ft.speed.sampling.switches import base_model, replaced
+from raytune_ft.speed.sampling.switches import replaced
 
 
 class TreeModel:
     def __init__(self, model: Any) -> None:
-        self.model = base_model(model)
+        self.model = causal_lm(model)
         self.device: torch.device = self.model.device
         self.costs = costs_of(self.device)
         self.cache = PrefixCache()
         self.folder = Folder(self.model)
-        self.passes = self.tokens = self.attention_layers = 0
+        self.passes = self.tokens = 0
         configs = (vars(module).get("config") for module in self.model.modules())
         self._configs = list({id(c): c for c in configs if hasattr(c, "_attn_implementation")}.values())
 
@@ -41,7 +42,7 @@ class TreeModel:
             positions = np.flatnonzero(pending[path])
             pending[path[positions]] = False
             runs.append(Run(path, positions))
-        self.folder.expect(sum(len(run.positions) for run in runs) + self.costs.pass_overhead)
+        self.folder.expect(sum(len(run.positions) for run in runs))
         for some in _cut_into_passes(runs, self.costs.pass_tokens):
             slots = np.concatenate([run.path[run.positions] for run in some])
             keep = np.flatnonzero(wanted[slots])
@@ -64,7 +65,6 @@ class TreeModel:
         self.cache.computed[slots] = True
         self.passes += 1
         self.tokens += len(slots)
-        self.attention_layers = attention.layers
         return output.logits[0].float()
 
 

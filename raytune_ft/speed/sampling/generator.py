@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from raytune_ft.core.errors import InputError
+from raytune_ft.speed.checks import widest_exact_batch
 from raytune_ft.speed.sampling.check import why_not
 from raytune_ft.speed.sampling.decoding import Decoding
 from raytune_ft.speed.sampling.drafts import Drafter
@@ -63,8 +64,9 @@ class Generator:
         """As `generate`, with all the prompts in one batch however many they are."""
         if not all(map(len, prompts)):
             raise InputError("a prompt has no tokens, so there is nothing to continue")
+        width = max(map(len, prompts)) + options.max_new_tokens
         with evaluating(self.model):
-            if not self.enabled:
+            if not self.enabled or width > (widest_exact_batch(self.model.config.get_text_config()) or width):
                 return generate_plainly(self.model, prompts, options, self.eos_token_ids, self.pad_token_id)
             if (weights := _fingerprint(self.model)) != self._weights:
                 self._weights = weights
@@ -106,4 +108,4 @@ def _fingerprint(model: Any) -> list[object]:
         for m in model.modules()
         if "lora_A" in m._modules
     ]
-    return [weights, adapters]
+    return [weights, adapters, torch.is_autocast_enabled(model.device.type)]

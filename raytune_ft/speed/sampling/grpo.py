@@ -5,9 +5,9 @@ from typing import Any
 from trl import GRPOTrainer
 
 from raytune_ft.core.errors import RunError
+from raytune_ft.speed.checks import causal_lm
 from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.speed.sampling.options import Options
-from raytune_ft.speed.sampling.switches import base_model
 
 _SERVED = {"max_new_tokens", "do_sample", "temperature", "top_p", "top_k", "min_p", "eos_token_id"}
 _WITHOUT_EFFECT = {
@@ -28,6 +28,8 @@ def install(trainer: Any) -> str | None:
 
     From the same random state the trainer gets the same completions as before, and the same state after them.
     """
+    if trainer._generate_single_turn.__module__ == __name__:
+        return None
     if reason := _why_not_this_trainer(trainer) or _why_not_these_settings(_settings(trainer)):
         return reason
     generator = Generator(trainer.model, [], trainer.generation_config.pad_token_id)
@@ -62,7 +64,7 @@ def _why_not_this_trainer(trainer: Any) -> str | None:
         "continuous batching does the sampling": trainer.use_transformers_continuous_batching,
         "a rollout function does the sampling": trainer.rollout_func is not None,
         "the trainer has its own way to sample": (
-            type(trainer)._generate_single_turn is not GRPOTrainer._generate_single_turn
+            getattr(trainer._generate_single_turn, "__func__", None) is not GRPOTrainer._generate_single_turn
         ),
         "the model calls tools": trainer.tools or trainer.environment_factories,
         "prompts may hold images": trainer._is_vlm,
@@ -77,7 +79,7 @@ def _why_not_this_trainer(trainer: Any) -> str | None:
 
 def _settings(trainer: Any) -> Any:
     """What `generate` would go by: the trainer's settings, then the model's own, then the defaults."""
-    return base_model(trainer.model)._prepare_generation_config(trainer.generation_config)[0]
+    return causal_lm(trainer.model)._prepare_generation_config(trainer.generation_config)[0]
 
 
 def _why_not_these_settings(settings: Any) -> str | None:

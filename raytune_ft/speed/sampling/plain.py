@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from raytune_ft.speed.checks import causal_lm
 from raytune_ft.speed.sampling.options import Options
-from raytune_ft.speed.sampling.switches import base_model, replaced
+from raytune_ft.speed.sampling.switches import replaced
 
 
 def generate_plainly(
@@ -24,7 +25,7 @@ def generate_plainly(
         **settings, eos_token_id=list(eos_token_ids) or None, pad_token_id=pad_token_id, disable_compile=True
     )
     # `generate` fills whatever is unset from the model's own config, a repetition penalty for one.
-    with replaced([(owner, "generation_config", GenerationConfig()) for owner in {model, base_model(model)}]):
+    with replaced([(owner, "generation_config", GenerationConfig()) for owner in {model, causal_lm(model)}]):
         output = model.generate(
             input_ids=ids.to(model.device), attention_mask=mask.to(model.device), generation_config=config
         )

@@ -9,11 +9,6 @@ import torch
 _ABSENT = object()
 
 
-def base_model(model: Any) -> Any:
-    """The Transformers model inside a PeftModel. Its layers still carry the adapter."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 @contextmanager
 def replaced(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
     """Sets each (object, name, value) on the instance itself, for the length of the block."""
@@ -33,10 +28,11 @@ def replaced(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    """No gradients and no dropout. Each module gets its own mode back."""
+    """No gradients and no dropout. Unlike `checks.undisturbed`, it lets the random state move on."""
     # On some CPUs, a 4-bit layer in eval mode repacks its weights for good, and can't be trained through afterwards.
-    modules = (module for module in model.modules() if "support_avx512bf16_for_cpu" not in vars(module))
-    with torch.no_grad(), replaced((module, "training", False) for module in modules):
+    modules = (module for module in model.modules() if "compute_dtype" not in vars(module))
+    # Tensors made in inference mode could not be updated by a later call outside it.
+    with torch.inference_mode(False), torch.no_grad(), replaced((module, "training", False) for module in modules):
         yield
 
 

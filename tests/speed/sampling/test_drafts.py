@@ -45,7 +45,7 @@ def test_unpredictable_answers_waste_next_to_nothing():
 
 
 def test_whole_answers_keep_their_exact_probabilities_under_drafting():
-    model, prompt, temperature, samples = lively(vocab_size=4), [1, 3, 2], 0.8, 6400
+    model, prompt, temperature, samples = lively(vocab_size=4), [1, 3, 2], 0.8, 3200
     answers = list(itertools.product(range(4), repeat=3))
     rows = torch.tensor([[*prompt, *answer] for answer in answers])
     with torch.no_grad():

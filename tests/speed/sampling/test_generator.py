@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.speed.sampling import costs, folding
 from raytune_ft.speed.sampling.generator import Generator
+from raytune_ft.speed.sharing import share_prefixes
 from tests.speed.sampling.models import EOS, lively, reference, related_prompts, with_lora
 
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
@@ -21,7 +22,7 @@ SERVED = {
     "gemma3_text": WINDOWS,
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    "gpt2": {},
+    "granite": {"logits_scaling": 0.5, "attention_multiplier": 0.4},
 }
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -164,6 +165,29 @@ def test_nothing_outlives_the_weights_it_came_from(monkeypatch):
     assert agrees()
 
 
+def test_calls_may_come_in_and_out_of_inference_mode_and_autocast(monkeypatch):
+    monkeypatch.setattr(folding, "PAYS_AFTER_TOKENS", 0)
+    model, prompts = with_lora(lively()).eval(), related_prompts()
+    generator, expected = fast(model), reference(model, prompts, 4)
+    with torch.autocast("cpu"):
+        assert sum(ours == theirs for ours, theirs in zip(generator.generate(prompts, 4), expected, strict=True)) >= 4
+    with torch.inference_mode():
+        assert generator.generate(prompts, 4) == expected
+    assert generator.generate(prompts, 4) == expected
+
+
+def test_with_deterministic_algorithms_history_does_not_even_change_the_passes():
+    generator, work = fast(lively()), set()
+    torch.use_deterministic_algorithms(True)
+    try:
+        for _ in range(3):
+            generator.generate(related_prompts(), 8)
+            work.add((generator.tree.passes, generator.tree.tokens))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(work) == 1
+
+
 def test_nf4(tmp_path):
     lively().save_pretrained(tmp_path)
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
@@ -202,9 +226,9 @@ def mixing_neighbours():
             lambda: lively("bamba", mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=8, attn_layer_indices=[1]),
             "layers",
         ),
-        (lambda: lively(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "position"),
-        (lambda: lively("bloom"), "self-check failed"),
-        (mixing_neighbours, "logits differ"),
+        (lambda: lively("bloom"), "attention interface"),
+        (lambda: lively("gpt_oss", num_local_experts=2, num_experts_per_tok=1, head_dim=16), "sinks"),
+        (mixing_neighbours, "differ from the plain"),
     ],
 )
 def test_a_model_that_cannot_be_served_goes_to_generate_with_a_reason(make, reason):
@@ -213,6 +237,23 @@ def test_a_model_that_cannot_be_served_goes_to_generate_with_a_reason(make, reas
     assert not generator.enabled
     assert reason in generator.reason
     assert generator.generate(prompts, 4) == reference(model, prompts, 4)
+
+
+def test_a_batch_wide_enough_to_stretch_the_position_encoding_goes_to_generate():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model, prompts = lively(rope_parameters=rope, max_position_embeddings=25), related_prompts()
+    generator = fast(model)
+    assert generator.generate(prompts, 30) == reference(model, prompts, 30)
+    assert generator.tree.passes == 0
+    assert generator.generate(prompts, 3) == reference(model, prompts, 3)
+    assert generator.tree.passes > 0
+
+
+def test_beside_prefix_sharing():
+    model, prompts = with_lora(lively()).eval(), related_prompts()
+    expected = reference(model, prompts, 8)
+    assert share_prefixes(model).enabled
+    assert fast(model).generate(prompts, 8) == Generator(model, EOS, 0, fast=False).generate(prompts, 8) == expected
 
 
 def test_prompt_tuning_is_left_to_generate():

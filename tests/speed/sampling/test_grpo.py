@@ -89,6 +89,7 @@ def test_a_subclass_keeps_its_own_sampling(tmp_path):
 def test_a_setting_added_later_is_not_passed_over(tmp_path):
     trainer, _ = make_trainer(tmp_path)
     assert install(trainer) is None
+    assert install(trainer) is None
     trainer.generation_config.repetition_penalty = 1.2
     with pytest.raises(RunError, match="repetition_penalty"):
         trainer.train()
