@@ -1,0 +1,170 @@
+"""`raytune-ft rewards`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, redirect_stdout
+from dataclasses import asdict
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from raytune_ft.cli.output import harmless, out, print_json
+from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.pools import InProcessPool
+
+if TYPE_CHECKING:
+    from raytune_ft.rewards.audit import Audit
+    from raytune_ft.stages.grpo import GrpoStage
+
+app = typer.Typer(help="Try rewards out, without training.", no_args_is_help=True)
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+@app.command()
+def score(
+    name: Annotated[str, typer.Argument(help="A built-in reward, or file.py:function.")],
+    file: Annotated[str, typer.Argument(help="Rows with a `completion`, and the columns that the reward reads.")],
+    options: Annotated[list[str] | None, typer.Argument(help="The reward's options, as name=value.")] = None,
+    env: Annotated[str | None, typer.Option(help="The environment of the rows' `state`; rover by default.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print one raw score for each row; null where the reward does not apply."""
+    from raytune_ft.data.rows import read_rows
+    from raytune_ft.data.sources import as_sources
+    from raytune_ft.envs.settings import EnvSpec
+    from raytune_ft.pipeline.document import parse_override
+    from raytune_ft.rewards.service import Scorers, as_text, row_checker, score_groups
+    from raytune_ft.rewards.settings import RewardSpec
+
+    given = {".".join(keys): value for keys, value in map(parse_override, options or ())}
+    rewards = {name: _validated(RewardSpec, given | {"use": name})}
+    environment = _validated(EnvSpec, env or "rover") if env or rewards[name].needs_env else None
+    with _prints_to_stderr():
+        check, rows = row_checker(rewards, environment), []
+        for row in read_rows(as_sources(file)):
+            try:
+                if "completion" not in row.values:
+                    raise InputError(f"there is no 'completion'; {did_you_mean('completion', row.values)}")
+                check(row.values)
+                rows.append((row.values, as_text(row.values["completion"]), _token_ids(row.values)))
+            except InputError as error:
+                raise InputError(f"{row.where}: {error}") from error
+        if not rows:
+            raise InputError(f"{file} has no rows")
+        groups = []
+        for _, neighbours in groupby(rows, key=lambda row: _what_a_group_shares(row[0])):
+            values, texts, ids = zip(*neighbours, strict=True)
+            groups.append((values[0], list(texts), None if ids[0] is None else list(ids)))
+        scored = score_groups(InProcessPool(Scorers), rewards, environment, groups).result()
+    scores = [value for group in scored for value in group[name]]
+    typer.echo(json.dumps(scores) if as_json else "\n".join(map(json.dumps, scores)))
+
+
+@app.command()
+def audit(
+    job_file: Annotated[Path, typer.Argument(metavar="JOB")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Settings to change, as path=value.")] = None,
+    stage: Annotated[str | None, typer.Option(help="One grpo stage; all of them by default.")] = None,
+    good: Annotated[str | None, typer.Option(help="Rows with a good `completion`, in place of the stage's.")] = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows to try.")] = 48,
+    as_json: AsJson = False,
+) -> None:
+    """Score lazy and gaming answers beside good ones. Exits 1 where one of them wins or ties."""
+    from raytune_ft.data.rows import read_rows
+    from raytune_ft.data.sources import as_sources
+    from raytune_ft.pipeline.job import load_job
+    from raytune_ft.rewards import audit as auditing
+    from raytune_ft.rewards.service import Scorers
+    from raytune_ft.stages.grpo import GrpoStage
+
+    job = load_job(job_file, overrides or ())
+    stages = {name: each for name, each in job.stages.items() if isinstance(each, GrpoStage)}
+    if not stages:
+        raise InputError(f"{job_file} has no grpo stage, so no rewards to audit")
+    if stage is not None and stage not in stages:
+        raise InputError(f"{job_file} has no grpo stage '{stage}'; {did_you_mean(stage, stages)}")
+    audits = {}
+    with _prints_to_stderr():
+        for name in [stage] if stage else stages:
+            grpo = stages[name]
+            sample = (row.values for row in read_rows(as_sources(good))) if good else _training_rows(grpo, job.seed)
+            audits[name] = auditing.audit(InProcessPool(Scorers), grpo.rewards, grpo.env, list(islice(sample, rows)))
+    passed = all(each.passed for each in audits.values())
+    if as_json:
+        results = {name: asdict(each) | {"passed": each.passed} for name, each in audits.items()}
+        print_json({"passed": passed, "stages": results})
+    else:
+        for name, each in audits.items():
+            _show(name, each)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _training_rows(stage: "GrpoStage", seed: int) -> Iterator[dict[str, Any]]:
+    """The stage's rows as its rewards see them. No tokenizer is loaded, so none is left out for its length."""
+    from raytune_ft.data.columns import BadRow, Fields
+    from raytune_ft.data.examples import shape_of
+    from raytune_ft.data.rendering_settings import Rendering
+    from raytune_ft.data.rows import rows_and_faults
+    from raytune_ft.data.shapes import Dropped
+    from raytune_ft.envs.rows import states
+    from raytune_ft.envs.service import Simulators
+    from raytune_ft.envs.settings import EnvData
+
+    if isinstance(stage.data, EnvData):
+        yield from states(InProcessPool(Simulators), stage.data, seed)
+        return
+    for source in stage.data:
+        for row in rows_and_faults(source):
+            try:
+                if row.fault:
+                    raise row.fault
+                prompt: Any = shape_of("prompts", Fields(row.values, source.columns), Rendering(), lambda: 1)
+                yield row.values | {"prompt": prompt.content}
+            except Dropped:
+                continue
+            except BadRow as fault:
+                if not source.skip_bad_rows:
+                    raise InputError(f"{row.where}: {fault}") from None
+
+
+def _show(stage: str, result: "Audit") -> None:
+    from rich.table import Table
+
+    table = Table("answer", title=f"Stage {stage}: mean scores", title_justify="left", box=None)
+    for heading in (*result.lines[0].rewards, "weighted sum", "beats good on", "verdict"):
+        table.add_column(harmless(heading), justify="right")
+    for line in result.lines:
+        means = ["-" if mean is None else f"{mean:.3f}" for mean in (*line.rewards.values(), line.total)]
+        wins = f"{line.wins:.0%}" if line.verdict else ""
+        table.add_row(harmless(line.answer), *means, wins, line.verdict, style="bold red" if line.fails else None)
+    out.print(table, harmless(result.verdict))
+
+
+def _prints_to_stderr() -> AbstractContextManager[Any]:
+    """A user's reward may print, and standard output is for the results."""
+    return redirect_stdout(sys.stderr)
+
+
+def _validated(settings: Any, given: Any) -> Any:
+    from pydantic import ValidationError
+
+    try:
+        return settings.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = "".join(f"{key}: " for key in problem["loc"])
+        raise InputError(where + problem["msg"].removeprefix("Value error, ")) from None
+
+
+def _token_ids(row: dict[str, Any]) -> list[int] | None:
+    ids = row.get("completion_ids")
+    if ids is not None and not (isinstance(ids, list) and all(isinstance(each, int) for each in ids)):
+        raise InputError("'completion_ids' should be a list of token ids")
+    return ids
+
+
+def _what_a_group_shares(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {"completion": isinstance(row["completion"], str), "completion_ids": row.get("completion_ids") is None}

@@ -1,0 +1,46 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from raytune_ft.rewards.service import as_text
+from tests.rewards.helpers import scores
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def read(file):
+    if file.suffix == ".parquet":
+        return pyarrow.parquet.read_table(file).to_pylist()
+    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
+
+
+def everything_in(folder):
+    files = [*folder.rglob("*.jsonl"), *folder.rglob("*.parquet")]
+    return {file.relative_to(folder): read(file) for file in files}
+
+
+def test_the_files_are_what_the_generators_write(tmp_path):
+    subprocess.run([sys.executable, "-B", DATA / "generate", tmp_path], check=True)
+    written = everything_in(tmp_path)
+    assert len(written) == 18 and written == {name: read(DATA / name) for name in written}
+
+
+@pytest.mark.parametrize("recipe", ["swarm", "tactics", "knowledge", "orpo"])
+def test_no_question_is_in_two_files(recipe):
+    def asked(row):
+        if "options" in row:
+            return [row["question"], sorted(row["options"])]
+        return row["messages"][:-1] if "messages" in row else row.get("prompt") or row["text"]
+
+    questions = [json.dumps(asked(row)) for rows in everything_in(DATA / recipe).values() for row in rows]
+    assert len(set(questions)) == len(questions)
+
+
+def test_the_swarms_reward_agrees_with_its_preferences():
+    for row in read(DATA / "swarm/pairs.jsonl"):
+        chosen, rejected = scores("code_quality", [as_text(row["chosen"]), as_text(row["rejected"])])
+        assert chosen > max(rejected, 0.4)
