@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 Column = str | int
-ColumnMap = Mapping[str, Column | tuple[Column, ...]]
+ColumnMap = Mapping[str, Column | tuple[Column, ...] | None]
 
 # Within a field, the first name that a row has wins.
 USUAL_NAMES: dict[str, tuple[str, ...]] = {
@@ -55,10 +55,10 @@ class Fields:
                 self._names.setdefault(plain_name(name), []).append(name)
 
     def has(self, field: str) -> bool:
-        return field in self.columns or self._usual_column(field) is not None
+        return self._column(field) is not None
 
     def get(self, field: str) -> Any:
-        column = self.columns[field] if field in self.columns else self._usual_column(field)
+        column = self._column(field)
         if column is None:
             return None
         if isinstance(column, tuple):
@@ -71,10 +71,24 @@ class Fields:
         present = ", ".join(f"'{name}'" + " (null)" * (value is None) for name, value in self.values.items())
         return BadRow(
             f"expected {wanted}, but the row has {present[:300] or 'no columns'}. "
-            "If its columns have other names, map them, as in `columns: {prompt: my_column}`"
+            "Map other columns by name or number, as in `columns: {prompt: my_column}`; "
+            "a table without a header also needs `header: false`"
         )
 
-    def _usual_column(self, field: str) -> str | tuple[str, ...] | None:
+    def is_multiple_choice(self) -> bool:
+        """A reward function's own columns may be called `options`, or `a` and `b`, beside a finished prompt."""
+        column = self._column("options")
+        if column is None or "options" in self.columns:
+            return column is not None
+        if self.has("prompt") or self.has("messages"):
+            return False
+        if isinstance(column, tuple) and column[0] == "a":
+            return len(column) > 2 and len(str(self.get("answer"))) == 1
+        return True
+
+    def _column(self, field: str) -> Column | tuple[Column, ...] | None:
+        if field in self.columns:
+            return self.columns[field]
         for usual in USUAL_NAMES[field]:
             if names := self._names.get(plain_name(usual)):
                 if len(names) > 1 and usual not in names:

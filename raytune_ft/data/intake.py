@@ -30,8 +30,16 @@ class Feed:
     read: Callable[[], Iterator[Row]]
 
 
+def sources_among(rows: Rows) -> list[Source]:
+    """All of them, or none where the rows are given in memory."""
+    sources = [source for source in rows if isinstance(source, Source)]
+    if len(sources) < len(rows) and not all(isinstance(row, dict) for row in rows):
+        raise TypeError("rows should be all sources or all dicts")
+    return sources
+
+
 def feeds_of(rows: Rows, kind: Kind) -> list[Feed]:
-    if sources := [source for source in rows if isinstance(source, Source)]:
+    if sources := sources_among(rows):
         text_rows = "file" if kind == "cpt" else "line"
         return [Feed(source, partial(rows_and_faults, source, text_rows)) for source in sources]
     name = "the rows given"
@@ -94,7 +102,7 @@ class Intake:
             kept, found = self._make(shape, row.values)
             self.truncated.update(found.truncated)
             self.notes.update(found.notes)
-        self.columns = self.columns | fields.used | self.columns
+        self.columns = fields.used | self.columns
         self.identities.append(identity)
         self._offsets.append(self._spool.tell())
         pickle.dump(kept, self._spool)

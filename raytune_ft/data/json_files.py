@@ -21,6 +21,7 @@ from raytune_ft.data.text_files import (
 
 _CHUNK = 1 << 18
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|examples|items|records|train)"\s*:\s*\[(?=\s*\{)')
+_CONVERSATION = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"\s*,\s*"(?:content|value)"')
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 
 
@@ -72,6 +73,8 @@ def _checked(value: Any, text: str) -> dict[str, Any] | BadRow:
         return BadRow(TOO_DEEP)
     if isinstance(value, str):
         return {"text": value}
+    if isinstance(value, list) and _CONVERSATION.match(text):
+        return {"messages": value}
     return value if isinstance(value, dict) else BadRow(f"a row should be an object in {{ }}, not {text[:40]}")
 
 
@@ -101,7 +104,7 @@ class _Stream:
                 raise self._error("only the list of rows may stand in the outer object")
             self._advance(self._at + 1)
         while start := self._peek():
-            if start == "[":
+            if start == "[" and not _CONVERSATION.match(self._ahead()):
                 yield from self._array()
             else:
                 yield self._value()
@@ -145,6 +148,11 @@ class _Stream:
                 return ""
         self._advance(found.start())
         return found[0]
+
+    def _ahead(self) -> str:
+        if len(self._buffer) - self._at < 200:
+            self._read_more()
+        return self._buffer[self._at : self._at + 200]
 
     def _advance(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._at, to)

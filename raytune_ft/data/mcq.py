@@ -1,6 +1,5 @@
 """A multiple-choice question as the prompt whose next token is the answer's digit."""
 
-import os
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -50,13 +49,16 @@ class McqEncoder:
     def _digits(self, ending: str) -> tuple[list[int], list[int]]:
         """Where a space and a digit are two tokens, the space joins the prompt."""
         if ending not in self._digits_after:
-            before = ending.rstrip(" ")
-            spelled = [self.renderer.continuation(before, ending[len(before) :] + digit) for digit in DIGITS]
-            lead = list(os.path.commonprefix(spelled))  # noqa: RUF071 (ids, not paths)
-            if any(len(ids) != len(lead) + 1 for ids in spelled) or len({ids[-1] for ids in spelled}) < len(DIGITS):
-                raise InputError(
-                    f"after {ending!r} this tokenizer doesn't tell the digits apart by one token; "
-                    "end the `template:` with a line break"
-                )
-            self._digits_after[ending] = lead, [ids[-1] for ids in spelled]
+            before, follow = ending.rstrip(" "), self.renderer.continuation
+            space = ending[len(before) :]
+            spelled = [follow(before, space + digit) for digit in DIGITS]
+            if not _differ_in_last_token(spelled):  # some digits merge with the space and some don't
+                spelled = [follow(before, space) + follow("\n", digit) for digit in DIGITS]
+            if not _differ_in_last_token(spelled):
+                raise InputError("this tokenizer has no token of its own for each digit, which mcq needs")
+            self._digits_after[ending] = spelled[0][:-1], [ids[-1] for ids in spelled]
         return self._digits_after[ending]
+
+
+def _differ_in_last_token(spelled: list[list[int]]) -> bool:
+    return len({tuple(ids[:-1]) for ids in spelled}) == 1 and len({tuple(ids) for ids in spelled}) == len(spelled)

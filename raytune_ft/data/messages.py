@@ -93,7 +93,7 @@ def _message(turn: Any, name: str) -> Message:
     if "reasoning_content" in message:
         message["reasoning_content"] = as_text(message["reasoning_content"], f"reasoning of {name}")
     message["content"] = _content(message.get("content", ""), message["role"], name)
-    return message
+    return dict(sorted(message.items(), reverse=True))  # one order, so that copies of a row are seen to be copies
 
 
 def _content(content: Any, role: str, name: str) -> str:

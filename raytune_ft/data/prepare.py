@@ -19,7 +19,7 @@ from raytune_ft.core.files import cache_folder, whole_folder, write_json
 from raytune_ft.data.building import TRAIN, VALIDATION, Builder
 from raytune_ft.data.chat import render_prompt
 from raytune_ft.data.columns import BadRow, Fields
-from raytune_ft.data.intake import Rows
+from raytune_ft.data.intake import Rows, sources_among
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report
 from raytune_ft.data.rows import read_rows, rows_and_faults
@@ -89,7 +89,7 @@ def _mapped(file: Path) -> Dataset:
 def _content(rows: Rows | float | None) -> Any:
     if rows is None or isinstance(rows, float):
         return rows
-    if sources := [source for source in rows if isinstance(source, Source)]:
+    if sources := sources_among(rows):
         # The report's warnings name files, so their names count here, though their folders don't.
         files = [existing_files(source) + source.unread_files() for source in sources if not source.on_hub]
         return [fingerprint(sources), [[file.name for file in listed] for listed in files]]

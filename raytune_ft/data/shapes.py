@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from raytune_ft.data.columns import BadRow, Fields
+from raytune_ft.data.columns import BadRow, Fields, plain_name
 from raytune_ft.data.messages import Message, as_messages, as_text, as_tools, text_or_messages, unpacked
 from raytune_ft.data.questions import DIGITS, Counting, options_of, question_of, question_text
 
@@ -46,7 +46,8 @@ def kind_of(fields: Fields) -> Kind:
     asks = any(fields.has(field) for field in ("prompt", "question", "input"))
     if fields.has("chosen") and fields.has("rejected"):
         return "preference"
-    if fields.has("options") and fields.has("answer"):
+    is_trace = "completion" in fields.columns or "completion" in map(plain_name, fields.values)
+    if fields.is_multiple_choice() and fields.has("answer") and not is_trace:
         return "mcq"
     if fields.has("messages") or (asks and (fields.has("completion") or fields.has("answer"))):
         return "sft"
@@ -60,6 +61,8 @@ def kind_of(fields: Fields) -> Kind:
 def document_of(fields: Fields) -> str:
     if not fields.has("text"):
         raise fields.missing("a 'text' column")
+    if "role" in fields.values and "text" not in fields.columns:
+        raise BadRow('the row is a single message; a conversation is one row, as in {"messages": [...]}')
     text = as_text(fields.get("text"), "text")
     if not text.strip():
         raise Dropped("empty text")
@@ -67,17 +70,20 @@ def document_of(fields: Fields) -> str:
 
 
 def supervised_of(fields: Fields, template: str, counting: Callable[[], Counting]) -> Exchange | str:
-    mapped = fields.columns.keys()
+    mapped = {field for field in fields.columns if fields.has(field)}
+    if fields.values.get("label") is False and fields.has("completion"):
+        raise Dropped("completion labelled false")
     if "text" in mapped:
         return document_of(fields)
     if fields.has("chosen") and fields.has("rejected") and not mapped & {"messages", "completion"}:
         pair = pair_of(fields)
         return Exchange(pair.prompt, pair.chosen)
     answer = next((field for field in _mapped_first(fields, "completion", "answer") if fields.has(field)), None)
-    if fields.has("messages") and not fields.has("completion") and "answer" not in mapped:
+    if fields.has("messages") and not mapped & {"prompt", "question", "completion", "answer"}:
         messages = _with_system(fields, as_messages(fields.get("messages"), "conversation"))
-        return Exchange(Prompt([], as_tools(fields.get("tools"))), messages)
-    if fields.has("options") and answer == "answer":
+        if not (messages and messages[-1]["role"] != "assistant" and fields.has("completion")):
+            return Exchange(Prompt([], as_tools(fields.get("tools"))), messages)
+    if answer == "answer" and fields.is_multiple_choice():
         question = question_of(fields, counting)
         text = mcq_prompt(template, question.question, question.options)
         return Exchange(replace(_prompt(fields, text, " "), thinking=False), DIGITS[question.answer])
@@ -147,7 +153,7 @@ def _mapped_first(fields: Fields, *candidates: str) -> list[str]:
 
 
 def _explicit_prompt(fields: Fields, template: str | None) -> Prompt | None:
-    if template and fields.has("options"):
+    if template and fields.is_multiple_choice():
         # Options keep the file's own letters here, since a trace may speak of them.
         text = mcq_prompt(template, question_text(fields), options_of(fields)[0])
         return replace(_prompt(fields, text, "\n"), thinking=True)
@@ -158,7 +164,8 @@ def _explicit_prompt(fields: Fields, template: str | None) -> Prompt | None:
     if field == "messages":
         return _prompt(fields, as_messages(fields.get(field), "conversation"), "")
     content = text_or_messages(fields.get(field), field, "user")
-    if field == "question" and isinstance(content, str) and fields.has("input"):
+    takes_input = field == "question" or (field == "prompt" and "input" in fields.columns)
+    if takes_input and isinstance(content, str) and fields.has("input"):
         extra = fields.get("input")
         extra = "" if extra is None else as_text(extra, "input")
         content = "\n\n".join(part for part in (content, extra) if part.strip())

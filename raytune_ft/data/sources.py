@@ -36,13 +36,13 @@ FORMATS = {
     ".md": "text",
 }
 _COMPRESSED = (".gz", ".bz2", ".xz")
-_NOT_DATA = re.compile(r"(readme|license)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|[._].*", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|license)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|_success", re.IGNORECASE)
 _SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
 class Source(Settings):
     path: str
-    columns: dict[str, Column | tuple[Column, ...]] = Field(default_factory=dict)
+    columns: dict[str, Column | tuple[Column, ...] | None] = Field(default_factory=dict)
     repeat: float = Field(1.0, gt=0, le=10_000)
     limit: int | None = Field(None, ge=1)
     split: str | None = None

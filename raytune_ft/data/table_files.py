@@ -80,14 +80,12 @@ def _layout(sample: str, separator: str, stated: bool, source: Source) -> _Layou
     records = _records(sample, dialect)[stated:]
     if not records:
         return None
-    full = [cells for _, cells in records if _filled(cells) > 1]
-    if full and all(cell[:1] in " " for cells in full for cell in cells[1:2]) and full[0][1][:1] == " ":
-        dialect["skipinitialspace"] = True
-        records = _records(sample, dialect)[stated:]
-
     named = {plain_name(name) for column in source.columns.values() for name in _each(column) if isinstance(name, str)}
     known = [len({plain_name(cell) for cell in cells} & (KNOWN_NAMES | named)) for _, cells in records]
     start = _first_row_of_table([cells for _, cells in records], known)
+    if (later_cells := records[start][1][1:]) and all(cell.startswith(" ") for cell in later_cells):
+        dialect["skipinitialspace"] = True
+        records = _records(sample, dialect)[stated:]
     before_line, first = records[start]
     body = [cells for _, cells in records[start:]]
     width = _width(first)

@@ -19,6 +19,7 @@ PLAIN_TEMPLATE = (
 PROBE = "Zq7probe"
 _USER: Message = {"role": "user", "content": "Zq7user"}
 _ASSISTANT: Message = {"role": "assistant", "content": PROBE}
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _OPEN_THOUGHT = re.compile(r"(<[\w:]*think\w*>|\[THINK\])\s*$")
 
 DISAGREES = (
@@ -42,7 +43,7 @@ class Template:
         """What the model is given before this turn, and what it should write, up to the token that ends the turn."""
         prompt, whole = self.prompt(history, tools), self._render([*history, message], tools)
         thought, closed, _ = message["content"].partition("</think>")
-        inline = thought.removeprefix("<think>").strip() if closed else ""
+        inline = thought.strip().removeprefix("<think>").strip() if closed else ""
         reasoning = inline or message.get("reasoning_content", "").strip()
         opened = _OPEN_THOUGHT.search(prompt[-40:])
         if reasoning and reasoning not in whole[_shared_length(prompt, whole) :]:
@@ -82,9 +83,9 @@ class Template:
             following = self._before("tool" if message.get("tool_calls") and self._keeps_calls else "user")
             mark = next((token for token in self._added_tokens if following.lstrip().startswith(token)), None)
             return turn + following[len(self._closer) :].partition(mark)[0] + mark if mark else turn.rstrip() + eos
-        within = self._closer.rstrip().removesuffix(eos)
-        if eos and within.strip() and self._before("user").startswith(within) and eos not in self._before("user"):
-            turn = turn.rstrip().removesuffix(eos)  # it ends the conversation, not the turn
+        first_tag = re.match(r"\s*<[^<>]+>", self._closer)
+        if first_tag and not self._before("user").startswith(self._closer.rstrip()):
+            turn = turn.removesuffix(self._closer[first_tag.end() :])  # the rest ends the conversation, not the turn
         return turn.rstrip()
 
     @cached_property
@@ -113,6 +114,8 @@ class Template:
         ):
             self._notes.add(WRITES_TOOLS)
             messages = [_with_calls_as_text(message) for message in messages]
+        if any(_THOUGHT.match(message["content"]) for message in messages) and self._tags_reasoning:
+            messages = [_with_reasoning_apart(message) for message in messages]
         if tools and not self._keeps_tools:
             self._notes.add(WRITES_TOOLS)
             messages, tools = _with_tools_as_text(messages, tools), None
@@ -124,6 +127,12 @@ class Template:
             return self._tokenizer.apply_chat_template(messages, chat_template=self._source, tokenize=False, **options)
         except Exception as error:  # a template is a program, and can raise anything
             raise BadRow(f"the chat template refuses this conversation: {error}") from error
+
+    @cached_property
+    def _tags_reasoning(self) -> bool:
+        """Such a template would put a second, empty thought before one that stands in the content."""
+        written = self._apply([_USER, _ASSISTANT | {"reasoning_content": "Zq7thought"}], None, False)
+        return "</think>" in written.partition("Zq7thought")[2]
 
     @cached_property
     def _keeps_calls(self) -> bool:
@@ -148,6 +157,13 @@ def _shared_length(one: str, other: str) -> int:
     shared = one if other.startswith(one) else os.path.commonprefix([one, other])  # noqa: RUF071 (not paths)
     half_tag = shared != one and re.search(r"[<\[][^\s<>\[\]]*$", shared[-40:])
     return len(shared) - (len(half_tag[0]) if half_tag else 0)
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    thought = _THOUGHT.match(message["content"])
+    if not thought or message["role"] != "assistant" or message.get("reasoning_content"):
+        return message
+    return message | {"reasoning_content": thought[1].strip(), "content": message["content"][thought.end() :]}
 
 
 def _with_calls_as_text(message: Message) -> Message:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from raytune_ft.data.intake import Intake
 from raytune_ft.data.report import Sample
 from raytune_ft.data.selection import Indices
 
-_BATCH_TOKENS = 1 << 18
+_BATCH_TOKENS = 1 << 16
+_BATCHES_JOINED = 32
 _BATCH_CHARACTERS = 1 << 19
 _NEXT_SEQUENCE = "\n\n[next sequence of the same row]\n"
 
@@ -39,20 +40,28 @@ class Totals:
 
 
 def write_examples(path: Path, schema: pa.Schema, examples: Iterable[Example]) -> Totals:
-    totals, batch, written = Totals(), [], 0
+    totals = Totals()
+    batches = _counted_batches(examples, schema, totals)
     with path.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        for example in examples:
-            batch.append(example.record)
-            totals.lengths[max(len(tokens.ids) for tokens in example.sequences)] += 1
-            for tokens in example.sequences:
-                totals.tokens += len(tokens.ids)
-                totals.loss_tokens += sum(tokens.trained[1:])  # nothing predicts the first token
-            if totals.tokens - written >= _BATCH_TOKENS:
-                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-                batch, written = [], totals.tokens
-        if batch:
-            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+        # Small as Python lists, but large in the file: opening it touches a few pages of every batch.
+        while joined := list(islice(batches, _BATCHES_JOINED)):
+            writer.write_batch(pa.concat_batches(joined))
     return totals
+
+
+def _counted_batches(examples: Iterable[Example], schema: pa.Schema, totals: Totals) -> Iterator[pa.RecordBatch]:
+    batch, written = [], 0
+    for example in examples:
+        batch.append(example.record)
+        totals.lengths[max(len(tokens.ids) for tokens in example.sequences)] += 1
+        for tokens in example.sequences:
+            totals.tokens += len(tokens.ids)
+            totals.loss_tokens += sum(tokens.trained[1:])  # nothing predicts the first token
+        if totals.tokens - written >= _BATCH_TOKENS:
+            yield pa.RecordBatch.from_pylist(batch, schema)
+            batch, written = [], totals.tokens
+    if batch:
+        yield pa.RecordBatch.from_pylist(batch, schema)
 
 
 class Packer:

@@ -1,0 +1,101 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import datasets
+import huggingface_hub
+import pytest
+from pydantic import TypeAdapter, ValidationError
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.data.rows import read_rows
+from raytune_ft.data.sources import Sources, as_sources, fingerprint
+
+
+def parse(value, folder):
+    return TypeAdapter(Sources).validate_python(value, context={"folder": folder})
+
+
+def texts(value):
+    return [row.values["text"] for row in read_rows(as_sources(value))]
+
+
+def test_paths_start_at_the_job_and_survive_a_dump(write, tmp_path):
+    path = write("odd [1]/a.jsonl", [{"text": "a"}])
+    columns = {"options": ["x", 2], "input": None}
+    given = ["a.jsonl", {"path": "*.jsonl", "repeat": 1.5, "columns": columns}, ".", "owner/set"]
+    sources = parse(given, tmp_path / "odd [1]")
+    assert sources[0].path == path and sources[3].path == "hf://owner/set"
+    assert [[str(file) for file in source.files()] for source in sources[:3]] == [[path]] * 3
+    assert parse([source.model_dump(mode="json") for source in sources], "/") == sources
+    assert parse("a.jsonl", tmp_path / "odd [1]") == parse({"path": path}, "/") == sources[:1]
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("data/trian.jsonl", "did you mean 'train.jsonl'"),
+        ("data/missing", "no such file or folder"),
+        ("elsewhere/train.jsonl", "no such file or folder"),
+        ("data/*.csv", "no data files"),
+        ("sheet.xlsx", "can't tell the format"),
+        ("data", "holds test and train files"),
+        ([], "at least 1"),
+        ({"path": "data/train.jsonl", "repeat": 0}, "greater than 0"),
+        ({"path": "data/train.jsonl", "columns": {"goal": "prompt"}}, "write it as {prompt: goal}"),
+        ({"path": "data/train.jsonl", "encoding": "utf-9"}, "no encoding"),
+    ],
+)
+def test_a_wrong_source_is_refused_with_its_cause(write, tmp_path, value, message):
+    for name in ("data/train.jsonl", "data/test.jsonl", "sheet.xlsx"):
+        write(name, [{"text": "a"}])
+    with pytest.raises(ValidationError, match=message):
+        parse(value, tmp_path)
+
+
+def test_a_folder_is_read_in_order_with_one_limit_and_one_split(write, tmp_path):
+    for name in ("train-1.jsonl", "train-0.jsonl", "dev/0.jsonl", ".hidden/train.jsonl", "README.md"):
+        write(name, [{"text": name}, {"text": "more"}])
+    assert texts({"path": tmp_path, "split": "train", "limit": 3}) == ["train-0.jsonl", "more", "train-1.jsonl"]
+    assert texts({"path": tmp_path, "split": "validation"}) == ["dev/0.jsonl", "more"]
+
+
+def test_the_fingerprint_follows_content_and_settings_but_not_place(write):
+    def of(name, text, **settings):
+        return fingerprint(as_sources({"path": write(name, [{"text": text}]), **settings}))
+
+    first = of("a.jsonl", "one")
+    assert of("moved/b.jsonl", "one") == first
+    assert len({first, of("a.jsonl", "two"), of("a.jsonl", "one", repeat=2), of("a.txt", "one")}) == 4
+
+
+def test_settings_and_fingerprints_need_no_heavy_import(write):
+    program = (
+        "import sys, raytune_ft.data.rendering_settings, raytune_ft.data.sources as s;"
+        "s.fingerprint(s.as_sources(sys.argv[1]));"
+        "print({'torch', 'numpy', 'pyarrow', 'datasets', 'transformers', 'huggingface_hub'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, write("a.txt", "a")], text=True) == "set()\n"
+
+
+def test_a_hub_set_is_read_at_the_commit_that_its_fingerprint_holds(monkeypatch):
+    asked = []
+
+    def load(name, subset, **options):
+        asked.append((name, subset, options))
+        return datasets.Dataset.from_dict({"text": ["a", "b", "c"]})
+
+    def info(self, name, revision, timeout):
+        if name == "owner/gone":
+            raise OSError("not found")
+        return SimpleNamespace(sha=f"commit of {revision}")
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", info)
+    assert texts({"path": "hf://owner/set", "subset": "en", "split": "test", "revision": "v1", "limit": 2}) == [
+        "a",
+        "b",
+    ]
+    assert asked == [("owner/set", "en", {"split": "test", "revision": "commit of v1", "streaming": True})]
+    with pytest.raises(InputError, match=r"no local file.*not found"):
+        fingerprint(as_sources("hf://owner/gone"))
