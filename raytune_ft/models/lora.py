@@ -45,6 +45,13 @@ def target_names(model: Any, lora: Lora) -> list[str]:
     return sorted(lora.targets)
 
 
+def adapter_size(model: Any, lora: Lora) -> int:
+    """The number of weights in the adapter."""
+    targets = target_names(model, lora)
+    adapted = [name for name in _linear_layers(model) if any(_matches(name, target) for target in targets)]
+    return lora.r * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
+
+
 def untouched_layers(model: Any, lora: Lora) -> list[str]:
     """The kinds of block (attention, MLP, Mamba mixer, experts) in which no weight would be adapted."""
     targets = target_names(model, lora)

@@ -41,7 +41,9 @@ def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
     origin, device = _origin(spec), Device.best()
     stage, record = _stage_for(origin, sources)
     seed, tokenizer = origin.get("seed", 42), load_tokenizer(spec)
-    prepared = prepare(stage.data_kind, sources, tokenizer, stage.rendering(seed))
+    # As validation rows, which no token budget cuts and no seed shuffles.
+    prepared = prepare(stage.data_kind, sources, tokenizer, stage.rendering(seed), validation=sources)
+    assert prepared.validation is not None and prepared.report.validation is not None
 
     def loaded(which: ModelSpec) -> Any:
         model = load_model(which, device)
@@ -52,10 +54,10 @@ def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
         return loaded(_reference(spec, record))
 
     budget = micro_tokens(stage.train, device.kind)
-    parts = ValidatorParts(prepared.train, tokenizer, starting_model, InProcessPool(Scorers), seed, True, budget)
+    parts = ValidatorParts(prepared.validation, tokenizer, starting_model, InProcessPool(Scorers), seed, True, budget)
     with device.autocast():
         figures = means(stage.validator(parts)(loaded(spec)))
-    counts = {"rows": prepared.report.rows, "dropped": prepared.report.dropped, "truncated": prepared.report.truncated}
+    counts = {name: prepared.report.validation[name] for name in ("rows", "dropped", "truncated")}
     return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": stage.kind}
 
 

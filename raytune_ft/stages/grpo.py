@@ -69,6 +69,13 @@ class GrpoStage(TrainingStage):
     def pools(self) -> set[str]:
         return super().pools | {"scorers"}
 
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.train.get("beta"))
+
+    def sampled_rows(self, workers: int) -> int:
+        return self._sampled_together(workers) // workers
+
     def identity(self, workers: int) -> dict[str, Any]:
         rewards = {name: reward.fingerprint() for name, reward in self.rewards.items()}
         return super().identity(workers) | {"env": self.env and self.env.fingerprint(), "rewards": rewards}

@@ -1,10 +1,12 @@
 """What can be known about a training stage before any weights are loaded."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.envs.episodes import describe
@@ -12,9 +14,11 @@ from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_config
 from raytune_ft.models.loading import empty_model, is_quantized
 from raytune_ft.models.lora import untouched_layers
+from raytune_ft.models.optimizers import ADAMW_BITS
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.stages.base import StageContext
 from raytune_ft.stages.training.arguments import build_arguments, missing_packages
+from raytune_ft.stages.training.memory import memory_report, memory_warnings
 from raytune_ft.stages.training.schedule import Schedule, make_schedule
 from raytune_ft.stages.training.stage import TrainingStage
 
@@ -31,10 +35,13 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
     schedule = make_schedule(stage, prepared, tokenizer, context)
     _check_arguments(stage, schedule, context)
     report = prepared.report.to_json()
+    memory = memory_report(stage, schedule, model, context)
+    warnings += memory_warnings(stage, schedule, context, memory)
     return report | {
         "steps": schedule.steps,
         "batch_size": schedule.batch_size,
         "micro_batch_size": schedule.micro_rows,
+        "memory": memory,
         "epochs": schedule.steps / schedule.steps_per_epoch,
         "warnings": [*report["warnings"], *warnings, *_schedule_warnings(stage, schedule, model, report)],
     }
@@ -48,6 +55,8 @@ def _check_model(stage: TrainingStage, context: StageContext, model: Any) -> lis
             raise InputError("quantised weights can't be trained: give the stage `lora` settings, or use a whole model")
         if source.dtype == "float16":
             raise InputError("float16 weights can't be trained: set model.dtype to auto or bfloat16, or use LoRA")
+        if source.dtype == "bfloat16" and (optim := stage.train.get("optim", "adamw_torch")) not in ADAMW_BITS:
+            warnings.append(f"{optim} rounds bf16 weights to the nearest, which loses small updates; use adamw_8bit")
     elif untouched := untouched_layers(model, stage.lora):
         warnings.append(f"LoRA's targets miss these kinds of layer, which won't learn: {', '.join(untouched)}")
     wants_16_bits = stage.train.get("bf16") or stage.train.get("fp16") or source.dtype in ("bfloat16", "float16")
@@ -63,7 +72,12 @@ def _check_arguments(stage: TrainingStage, schedule: Schedule, context: StageCon
     """TRL's own objections, which would otherwise come only when the stage's turn does."""
     if context.task.workers == 1 and not any(map(stage.train.get, ("fsdp", "deepspeed", "tf32"))):
         with tempfile.TemporaryDirectory() as scratch:
-            build_arguments(stage, schedule, Device("cpu"), context.task.seed, Path(scratch))
+            arguments = build_arguments(stage, schedule, Device("cpu"), context.task.seed, Path(scratch))
+        try:
+            with suppress(ValueError):  # some optimizers ask for the model
+                Trainer.get_optimizer_cls_and_kwargs(arguments)
+        except ImportError as error:
+            raise InputError(f"train.optim: {error}") from error
 
 
 def _schedule_warnings(stage: TrainingStage, schedule: Schedule, model: Any, report: dict[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from transformers import PrinterCallback, set_seed
 
 from raytune_ft.core.errors import Interrupted
 from raytune_ft.models.devices import Device
+from raytune_ft.models.optimizers import round_bf16_stochastically
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.speed.accelerate import accelerate
 from raytune_ft.stages.base import StageContext
@@ -18,7 +19,7 @@ from raytune_ft.stages.training.monitor import Monitor
 from raytune_ft.stages.training.saving import save_model
 from raytune_ft.stages.training.schedule import make_schedule
 from raytune_ft.stages.training.stage import TrainerParts, TrainingStage
-from raytune_ft.stages.training.starting_model import keep_adapters_exact, starting_model
+from raytune_ft.stages.training.starting_model import adapters_kept_exact, starting_model
 
 logger = logging.getLogger(__name__)
 _PROMPTS_KEPT = 16
@@ -41,8 +42,9 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     if getattr(model, "peft_config", None) is None and hasattr(arguments, "model_init_kwargs"):
         arguments.model_init_kwargs = {"revision": base.revision, "trust_remote_code": base.trust_remote_code}
     parts = TrainerParts(model, tokenizer, arguments, prepared, schedule, context)
-    trainer = stage.trainer(parts)
-    keep_adapters_exact(model)
+    with adapters_kept_exact(model):
+        trainer = stage.trainer(parts)
+    round_bf16_stochastically(trainer)
     speed = _speed_up(trainer, task.fast)
     context.report(total_steps=schedule.steps, warnings=warnings, **speed)
 

@@ -28,11 +28,12 @@ def save_model(
         for name in _TRAINER_LEFTOVERS:
             (folder / name).unlink(missing_ok=True)
         earlier = read_origin(task.start.folder) if task.start.folder else {}
+        start = base if base.folder == task.folder.merged_start else task.start  # DPO's reference
         origin = {
             "source": task.source.model_dump(mode="json"),
             "seed": task.seed,
             "parents": [*earlier["parents"], earlier["stage"]] if "stage" in earlier else [],
-            "stage": stage_facts | {"start": task.start.model_dump(mode="json")},
+            "stage": stage_facts | {"start": start.model_dump(mode="json")},
             "tokens": earlier.get("tokens", 0) + stage_facts["tokens"],
             "metrics": stage_facts["metrics"],
         }

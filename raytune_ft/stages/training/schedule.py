@@ -69,7 +69,8 @@ def make_schedule(stage: TrainingStage, prepared: Prepared, tokenizer: Any, cont
     if (max_steps := options.get("max_steps", -1)) > 0:
         rounds = math.ceil(max_steps / each_round.steps)
     else:
-        rounds = math.ceil(round(options.get("num_train_epochs", 3) * len(tokens) / each_round.rows, 9))
+        epochs = options.get("num_train_epochs", stage.default_epochs)
+        rounds = math.ceil(round(epochs * len(tokens) / each_round.rows, 9))
     rounds = max(1, rounds)
     strategy = options.get("train_sampling_strategy", "random")
     if options.get("shuffle_dataset") is False and "train_sampling_strategy" not in options.for_trl:

@@ -74,6 +74,7 @@ class TrainingStage(Stage):
     data_kind: ClassVar[Kind]
     config_name: ClassVar[str]  # TRL's config class, whose names `train:` takes
     takes_env_rows: ClassVar[bool] = False
+    default_epochs: ClassVar[int] = 3
     outside_key: ClassVar[set[str]] = {"save_minutes"}
 
     @field_validator("train", mode="before")
@@ -151,6 +152,15 @@ class TrainingStage(Stage):
     @abstractmethod
     def validator(self, parts: ValidatorParts) -> Validator:
         """A function from a model to the held-out figures of each of `parts.rows`."""
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the starting model stays in memory beside the one that is trained."""
+        return False
+
+    def sampled_rows(self, workers: int) -> int:
+        """The answers that one worker samples at once."""
+        return 0
 
     def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
         from raytune_ft.envs.rows import demonstrations

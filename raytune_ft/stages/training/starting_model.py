@@ -1,5 +1,7 @@
 """The model that a stage trains: its parent's adapter carried on, a new adapter, or every weight."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from filelock import FileLock
@@ -30,11 +32,16 @@ def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device
     return model, base
 
 
-def keep_adapters_exact(model: Any) -> None:
-    """TRL casts a QLoRA adapter to bf16, where the small steps of DPO and GRPO would round to nothing."""
+@contextmanager
+def adapters_kept_exact(model: Any) -> Iterator[None]:
+    """TRL casts a QLoRA adapter to bf16, where the small steps of DPO and GRPO, past and future, round to nothing."""
+    exact = {name: weight.data.float() for name, weight in model.named_parameters() if "lora_" in name}
+    yield
     for name, weight in model.named_parameters():
-        if "lora_" in name:
-            weight.data = weight.data.float()
+        if name in exact:
+            weight.data = exact[name].to(weight.device)
+        elif (original := name.replace(".ref.", ".default.")) in exact:  # TRL's copy, the reference policy
+            weight.data = exact[original].to(weight.device, copy=True)
 
 
 def _merged(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> ModelSpec:

@@ -1,0 +1,94 @@
+"""Roughly how much memory one worker needs to train a model, from the architecture alone."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from raytune_ft.models.lora import adapter_size
+from raytune_ft.models.settings import Lora
+
+_NF4_BYTES = 0.52  # four bits, and the scales of their blocks
+_RUNTIME_BYTES = {"cpu": 1.0e9, "mps": 1.0e9, "cuda": 0.8e9}  # the libraries, or the CUDA context
+_LOGITS_AT_ONCE = {"cpu": 1 << 23, "mps": 1 << 27, "cuda": 1 << 27}
+# What a layer keeps for the backward pass is close to the inputs and outputs of its linear layers, times this.
+_KEPT_PER_FEATURE = 1.3
+
+
+@dataclass(frozen=True)
+class Training:
+    device: str
+    weight_bytes: int
+    compute_bytes: int
+    quantized: bool
+    lora: Lora | None
+    freeze_embeddings: bool
+    optimizer_bits: int
+    has_reference: bool
+    checkpointing: bool
+    micro_tokens: int  # in one forward pass, padding included
+    sampled_tokens: int  # in the key-value cache while answers are sampled
+
+
+def estimate_gb(model: Any, training: Training) -> dict[str, float]:
+    """By part. It counts no gain from shared prefixes, so it is high for rows that repeat each other."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings().weight
+    linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
+    total = sum(weights.numel() for weights in model.parameters())
+    packed = sum(weights.numel() for weights in linear) if training.quantized else 0
+    weights = packed * _NF4_BYTES + (total - packed) * training.weight_bytes
+    if training.lora:
+        trained, trained_bytes = adapter_size(model, training.lora), 4
+        weights += trained * 4
+        reference, exact_state = trained * 4, 0
+    else:
+        exact_state = 0 if training.freeze_embeddings else embedding.numel()
+        trained, trained_bytes = total - embedding.numel() + exact_state, training.weight_bytes
+        reference = total * training.weight_bytes
+    state = 8 * exact_state + (trained - exact_state) * training.optimizer_bits / 4
+    cast_copy = total * training.compute_bytes if training.compute_bytes < training.weight_bytes else 0
+    parts = {
+        "weights": weights + cast_copy + reference * training.has_reference,
+        "gradients and optimizer": trained * trained_bytes + state,
+        "activations": max(_activations(model, linear, training), _key_values(model, training)),
+        "runtime": _RUNTIME_BYTES[training.device],
+    }
+    return {name: size / 1e9 for name, size in parts.items()}
+
+
+def capacity_gb(device: str, workers: int) -> float | None:
+    """What one worker has on this machine. None for a GPU that isn't here."""
+    if device == "cuda":
+        return torch.cuda.get_device_properties(0).total_memory / 1e9 if torch.cuda.is_available() else None
+    if device == "mps":
+        return torch.mps.recommended_max_memory() / 1e9 if torch.backends.mps.is_available() else None
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total / workers / 1e9
+
+
+def _activations(model: Any, linear: list[torch.Tensor], training: Training) -> float:
+    config = model.config.get_text_config()
+    features: float = sum(sum(weights.shape) for weights in linear)
+    stacked = [weights for name, weights in model.named_parameters() if weights.ndim == 3 and "experts" in name]
+    features += getattr(config, "num_experts_per_tok", 1) * sum(sum(weights.shape[1:]) for weights in stacked)
+    features *= _KEPT_PER_FEATURE
+    if training.checkpointing:  # each layer's input, and one layer with its gradients
+        features = config.num_hidden_layers * config.hidden_size + 2 * features / config.num_hidden_layers
+    logits = min(training.micro_tokens * config.vocab_size, _LOGITS_AT_ONCE[training.device])
+    return training.micro_tokens * features * training.compute_bytes + 3 * 4 * logits
+
+
+def _key_values(model: Any, training: Training) -> float:
+    if not training.sampled_tokens:
+        return 0
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
+    return training.sampled_tokens * 2 * width * config.num_hidden_layers * training.compute_bytes
