@@ -60,12 +60,13 @@ class Decoding:
         slowest = min(len(row.answer) for row in rows)
         self._chooser.passed(slowest)
         drafts: dict[tuple[str, int], list[int]] = {(row.text, len(row.answer)): [] for row in rows}
-        # A drafted token costs one token. If it is right it saves that token, and its row's share of a pass.
-        least_odds = len(drafts) / (len(drafts) + self._tree.costs.pass_overhead)
         for text, step in drafts:
+            # A drafted token costs one token. If it is right it saves that token, and perhaps its row's share of a
+            # pass: the passes go on until the last row is done, and a row that is ahead is less likely to be that one.
+            saving = 1 + self._tree.costs.pass_overhead / len(drafts) / (2 + step - slowest)
             # Noise is kept from the slowest row's step on, so no row may run too far ahead of it.
             end = min(self._options.max_new_tokens, (step if self._options.greedy else slowest) + self._steps_ahead)
-            for token in self._drafter.draft(text, min(end - step - 1, _LONGEST_DRAFT), least_odds):
+            for token in self._drafter.draft(text, min(end - step - 1, _LONGEST_DRAFT), 1 / saving):
                 if token in self._eos:
                     break
                 drafts[text, step].append(token)
