@@ -1,6 +1,7 @@
 """Puts a trainer on the fast path."""
 
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 from trl import GRPOTrainer
@@ -10,7 +11,7 @@ from raytune_ft.speed.checks import FastPath, causal_lm
 from raytune_ft.speed.fused import checked_forward, has_fused_head
 from raytune_ft.speed.overlap import overlap_scoring
 from raytune_ft.speed.sampling.grpo import install as install_sampler
-from raytune_ft.speed.sharing import is_shared, share_prefixes, stop_sharing
+from raytune_ft.speed.sharing import is_shared, plain_rows, share_prefixes, stop_sharing
 
 __all__ = ["FastPath", "accelerate"]
 
@@ -40,6 +41,7 @@ def _accelerate(trainer: Any) -> FastPath:
         for model in filter(is_shared, plain_until_now):
             stop_sharing(model)
         return outcome
+    _respect_labels_at_padding(trainer)
     if isinstance(trainer, GRPOTrainer):
         groups.keep_groups_together(trainer)
         groups.skip_idle_rows(trainer, causal_lm(trainer.model).forward)
@@ -62,6 +64,20 @@ def _speed_up_models(models: list[Any]) -> FastPath:
     for forward in forwards:
         forward.lm.forward = forward
     return FastPath(True)
+
+
+def _respect_labels_at_padding(trainer: Any) -> None:
+    """Some collators have padding predict a label. Such a batch gets plain rows, and so the loss that it had before."""
+    compute_loss = trainer.compute_loss
+
+    def compute_same_loss(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        labels, mask = inputs.get("labels"), inputs.get("attention_mask")
+        comparable = labels is not None and mask is not None and labels.shape == mask.shape
+        reads_padding = comparable and ((labels[:, 1:] != -100) & (mask[:, :-1] == 0)).any()
+        with plain_rows(trainer.model) if reads_padding else nullcontext():
+            return compute_loss(model, inputs, *args, **kwargs)
+
+    trainer.compute_loss = compute_same_loss
 
 
 def _step_aside(reason: str) -> FastPath:

@@ -23,9 +23,19 @@ class FastPath:
 
 def causal_lm(model: Any) -> Any:
     """The Transformers model inside the wrappers of DDP, torch.compile and PEFT."""
-    while inner := model._modules.get("module") or model._modules.get("_orig_mod"):
-        model = inner
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return wrappers(model)[-1]
+
+
+def wrappers(model: Any) -> list[Any]:
+    """From the outermost to the Transformers model."""
+    for name in ("module", "_orig_mod", "_fsdp_wrapped_module"):
+        if name in model._modules:
+            return [model, *wrappers(model._modules[name])]
+    return [model, model.get_base_model()] if hasattr(model, "get_base_model") else [model]
+
+
+def is_compiled(module: Any) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -42,7 +52,7 @@ def model_obstacle(model: Any) -> str | None:
     config = lm.config.get_text_config()
     if is_sharded(model) or any(weight.is_meta for weight in model.parameters()):
         return "the model's weights are sharded or offloaded"
-    if any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()):
+    if any(map(is_compiled, model.modules())):
         return "the model is compiled with torch.compile"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):

@@ -3,13 +3,14 @@
 Both functions call the model as it is wrapped, so DDP and autocast apply, and step in just before its output layer.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raytune_ft.speed.checks import causal_lm, is_sharded, undisturbed
+from raytune_ft.speed.checks import causal_lm, is_compiled, is_sharded, undisturbed, wrappers
 from raytune_ft.speed.scores import LogitShape, score
 from raytune_ft.speed.sharing import Pick, pick
 
@@ -25,7 +26,7 @@ def token_logprobs(model: Any, input_ids: Tensor, attention_mask: Tensor, loss_m
     predicts = nn.functional.pad(loss_mask.bool()[:, 1:] & real[:, 1:] & real[:, :-1], (0, 1))
     inputs = _inputs(input_ids, attention_mask)
     picked = pick(model, inputs, predicts, input_ids.roll(-1, dims=1))
-    if (shape := _logit_shape(causal_lm(model))) is None:
+    if _is_closed(model) or (shape := _logit_shape(causal_lm(model))) is None:
         logits = _logits(model, inputs, picked)
         return picked.spread(logits.log_softmax(1).gather(1, picked.targets[:, None]).squeeze(1)).roll(1, dims=1)
     scores: dict[str, Tensor] = {}
@@ -56,8 +57,24 @@ def _inputs(input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
     return {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
 
 
+def _is_closed(model: Any) -> bool:
+    """torch.compile would not see a new hook, and FSDP needs the gradient to come through the model's output."""
+    return any(
+        is_compiled(each) or type(each).__name__.startswith(("FSDP", "FullySharded")) for each in wrappers(model)
+    )
+
+
 def _logits(model: Any, inputs: dict[str, Any], picked: Pick) -> Tensor:
-    return _call(model, inputs, picked, lambda head, hidden: hidden).logits[0].float().to(picked.index.device)
+    """[distinct, vocab], from the model's own head."""
+    if not _is_closed(model):
+        return _call(model, inputs, picked, lambda head, hidden: hidden).logits[0].float().to(picked.index.device)
+    width = picked.wanted.shape[1]
+    kept = width - int(picked.wanted.any(0).int().argmax())
+    takes_count = "logits_to_keep" in inspect.signature(type(causal_lm(model)).forward).parameters
+    logits = model(**inputs, **{"logits_to_keep": kept} if takes_count else {}).logits[:, -kept:]
+    rows, columns = picked.wanted.nonzero(as_tuple=True)
+    one_each = torch.empty_like(picked.index).scatter_(0, picked.inverse, torch.arange(len(rows), device=rows.device))
+    return logits[rows[one_each], columns[one_each] - width].float()
 
 
 def _call(model: Any, inputs: dict[str, Any], picked: Pick, before_head: Callable[[nn.Module, Tensor], Tensor]) -> Any:

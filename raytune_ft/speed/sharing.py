@@ -1,6 +1,8 @@
 """Prefix sharing: hooks on a model's backbone that run each distinct token of a batch once."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +38,15 @@ def is_shared(model: Any) -> bool:
 def stop_sharing(model: Any) -> None:
     for handle in vars(causal_lm(model).base_model).pop(_MARK, []):
         handle.remove()
+
+
+@contextmanager
+def plain_rows(model: Any) -> Iterator[None]:
+    """For a caller that reads the states at padding, which a tree doesn't have."""
+    with causal_lm(model).base_model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {FOLD: None} | kwargs), with_kwargs=True, prepend=True
+    ):
+        yield
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,13 @@ def test_a_transformers_trainer_trains_the_same(family, changes, tmp_path):
     assert fast.differentiated_tokens < 0.5 * plain.differentiated_tokens
 
 
+def test_a_label_that_padding_predicts_keeps_its_loss(tmp_path):
+    input_ids, mask, _ = branching_batch(left_pad=True)
+    rows = {"input_ids": input_ids, "attention_mask": mask, "labels": input_ids.masked_fill(mask == 0, -100)}
+    settings = TrainingArguments(tmp_path, **COMMON | {"per_device_train_batch_size": 6})
+    assert_same_training(lambda: Trainer(with_lora(model_of("llama")), settings, None, Dataset.from_dict(rows)))
+
+
 def test_the_check_disturbs_nothing_and_runs_once(tmp_path):
     trainer = sft(with_lora(model_of("llama", attention_dropout=0.1), lora_dropout=0.1).train(), tmp_path)
     state = torch.get_rng_state()

@@ -58,6 +58,15 @@ def test_virtual_tokens_of_prompt_tuning_are_skipped():
     assert_matches_full_logits(model, branching_batch(), share=False)
 
 
+def test_a_compiled_model_is_right_for_each_new_batch():
+    model = model_of("llama", num_hidden_layers=1)
+    compiled = torch.compile(model, backend="eager")
+    assert "torch.compile" in share_prefixes(compiled).reason
+    batch = branching_batch()
+    for rows in (batch, [part.flip(0) for part in batch]):
+        torch.testing.assert_close(token_logprobs(compiled, *rows), from_full_logits(model, *rows))
+
+
 def test_autocast_stays_close():
     model, batch = with_lora(model_of("llama")), branching_batch()
     with torch.autocast("cpu", torch.bfloat16):

@@ -1,0 +1,108 @@
+"""What is measured: each workload's settings and rows."""
+
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.warmup import LORA
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.pools import InProcessPool
+from raytune_ft.envs.rows import demonstrations, states
+from raytune_ft.envs.service import Simulators
+from raytune_ft.envs.settings import EnvData
+
+SHIPPED = Path(__file__).parent.parent / "data"
+DATA_FILES = {
+    "prompts": SHIPPED / "swarm" / "prompts.jsonl",
+    "pairs": SHIPPED / "orpo" / "pairs.jsonl",
+    "instructions": SHIPPED / "instructions.jsonl",
+    "text": SHIPPED / "knowledge" / "corpus",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    kind: str  # TRL's trainer, or "drive"
+    target: float  # our speed over the peer's, for SmolLM2-135M on a CPU
+    data: str  # a key of DATA_FILES, or "rover"
+    batch: int  # rows in an optimizer step: answers in GRPO, episodes in driving
+    settings: dict[str, Any] = field(default_factory=dict)
+    lora: dict[str, Any] | None = field(default_factory=LORA.copy)
+    warm_up: str | None = None  # the scripted driver whose adapter it starts from
+    compared: tuple[str, ...] = ("loss", "grad_norm")
+
+
+_SAMPLED = ("loss", "grad_norm", "reward", "entropy", "completions/mean_length")
+WORKLOADS = {
+    # The sloppy driver's adapter gives a prompt several answers. The rule's would give one, which would flatter us.
+    "grpo-rover": Workload(
+        "GRPO, rover",
+        "grpo",
+        4.0,
+        "rover",
+        8,
+        {"num_generations": 8, "beta": 0.04, "max_completion_length": 48, "learning_rate": 5e-5},
+        warm_up="sloppy",
+        compared=_SAMPLED,
+    ),
+    "grpo-swarm": Workload(
+        "GRPO, long answers",
+        "grpo",
+        1.5,
+        "prompts",
+        8,
+        {"num_generations": 8, "max_completion_length": 256, "learning_rate": 5e-6},
+        compared=_SAMPLED,
+    ),
+    "drive": Workload("Driving", "drive", 4.0, "rover", 24, warm_up="rule", compared=("answers",)),
+    "sft-rover": Workload("SFT, rover", "sft", 2.5, "rover", 8, {"learning_rate": 2e-4}),
+    "dpo": Workload("DPO", "dpo", 1.4, "pairs", 2, {"learning_rate": 5e-6}),
+    # TRL's likelihood term counts the prompt and ours doesn't, so only the other term can agree, and only while the
+    # weights do: hence no learning rate.
+    "orpo": Workload("ORPO", "orpo", 1.4, "pairs", 2, {"learning_rate": 0.0}, compared=("log_odds_ratio",)),
+    "sft": Workload("SFT, instructions", "sft", 1.1, "instructions", 8, {"learning_rate": 2e-4}),
+    "cpt": Workload("CPT, every weight", "sft", 0.97, "text", 2, {"learning_rate": 2e-5}, lora=None),
+}
+
+
+def load_rows(workload: Workload, model: str, file: Path | None, steps: int) -> list[dict[str, Any]]:
+    """The rows of `steps` optimizer steps, in the order in which every side trains on them."""
+    from transformers import AutoTokenizer
+
+    from raytune_ft.data.prepare import prepare
+    from raytune_ft.data.rendering_settings import Rendering
+    from raytune_ft.data.sources import as_sources
+
+    if workload.kind == "drive":
+        return []
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    if file is None:
+        make = states if workload.kind == "grpo" else demonstrations
+        source = make(InProcessPool(Simulators), EnvData(env="rover"), seed=1)
+    else:
+        source = as_sources(str(file))
+    kind = {"grpo": "prompts", "dpo": "preference", "orpo": "preference"}.get(workload.kind, "sft")
+    if workload.data == "text":
+        kind = "cpt"
+    if file is None and kind == "prompts":
+        rows = source
+    else:
+        rendering = Rendering(max_length=512 if kind == "cpt" else 1024, overlong="drop")
+        rows = prepare(kind, source, tokenizer, rendering).train.to_list()
+    if file and kind == "prompts":
+        rows = [{"prompt": tokenizer.decode(row["prompt_ids"])} for row in rows]
+    if kind == "cpt":
+        rows = rows[:-1]  # the last may be short, and its padding would be a gain for us
+    per_step = workload.batch // workload.settings.get("num_generations", 1)
+    if len(rows) < per_step * steps:
+        raise InputError(f"{file or 'the rover'} gives {len(rows)} rows, and {steps} steps need {per_step * steps}")
+    random.Random(0).shuffle(rows)
+    batches = [rows[step * per_step : (step + 1) * per_step] for step in range(steps)]
+    # Sorted by length within a step, so that the peer's micro-batches hold little padding.
+    return [row for batch in batches for row in sorted(batch, key=_length)]
+
+
+def _length(row: dict[str, Any]) -> int:
+    return sum(len(value) for name, value in row.items() if name.endswith("_ids"))

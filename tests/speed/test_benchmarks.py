@@ -1,0 +1,42 @@
+import math
+
+from benchmarks.comparison import MICRO, compare, differences
+from benchmarks.report import ratio
+from benchmarks.trial import Trial
+from benchmarks.workloads import DATA_FILES, WORKLOADS
+from tests.tiny import save_tiny
+
+
+class InProcess:
+    machine = {"cuda": False, "dtype": "float32"}  # noqa: RUF012
+
+    def run(self, trial):
+        return trial.run() | {"settings": trial.settings}
+
+
+def test_the_sides_of_a_comparison_agree(tmp_path):
+    rows = [{"prompt_ids": [5, 6, 7, n], "chosen_ids": [8, n, 2], "rejected_ids": [9, 2]} for n in range(10, 14)]
+    settings = {MICRO: 2, "activation_checkpointing": False}
+    trial = Trial(WORKLOADS["orpo"], str(save_tiny(tmp_path)), WORKLOADS["orpo"].lora, rows, "ours", settings, 2)
+    result = compare(trial, InProcess())
+    assert result["differences"] == []
+    assert [each["settings"][MICRO] for each in result["tried"]] == [2, 1]
+    assert [len(result[side]["seconds"]) for side in ("peer", "head", "ours")] == [2, 2, 2]
+    assert result["first_step_flop"] > 0
+
+
+def test_a_different_loss_or_answer_is_reported():
+    ours = [{"loss": 1.0, "answers": ["a", "b"]}, {"loss": math.nan, "answers": ["a", "b"]}]
+    theirs = [{"loss": 1.0005, "answers": ["a", "c"]}, {"loss": 1.0, "answers": ["a", "b"]}]
+    assert differences(ours, theirs, ("loss", "answers"), 1e-3) == [
+        "step 1: 1 of 2 answers differ",
+        "step 2: loss is nan, and the peer's 1",
+    ]
+
+
+def test_steps_are_compared_one_by_one():
+    assert ratio([8.0, 30.0, 10.0], [4.0, 10.0, 2.0]) == "3.00× (2.00–5.00)"
+
+
+def test_the_default_data_is_shipped():
+    assert all(file.exists() for file in DATA_FILES.values())
