@@ -79,7 +79,7 @@ def as_messages(value: Any, field: str, role: str | None = None) -> list[Message
 def _message(turn: Any, name: str) -> Message:
     if not isinstance(turn, dict):
         raise BadRow(f"{name} should have a role and content, but is {json.dumps(turn, default=str)[:60]}")
-    message = {_KEYS.get(plain_name(key), key): value for key, value in turn.items() if value is not None}
+    message = {_KEYS.get(plain_name(key), str(key)): value for key, value in turn.items() if value is not None}
     role = plain_name(str(message.get("role")))
     if role not in _ROLES:
         raise BadRow(f"{name} has the role {message.get('role')!r}; use system, user, assistant or tool")

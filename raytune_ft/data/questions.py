@@ -155,7 +155,7 @@ def infer_counting(rows: Iterable[tuple[str, Fields]]) -> Counting:
                     against.setdefault(reading, f"{where} has the answer {answer}")
     if spelled_out > marked and "text" not in against:
         return "text"
-    readings: list[Counting] = [reading for reading in (0, 1, "text") if reading not in against]  # type: ignore[misc]
+    readings: list[Counting] = [reading for reading in (0, 1, "text") if reading not in against]
     if not first_number or len(readings) == 1:
         return readings[0] if first_number else 1
     ask = "Set `answers_from: 0` or `answers_from: 1` on the source"

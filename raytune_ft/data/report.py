@@ -47,4 +47,5 @@ class Report:
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> Self:
         samples = [Sample([tuple(span) for span in one["spans"]], one["label"]) for one in value["samples"]]
-        return cls(**value | {"samples": samples})
+        fields: dict[str, Any] = {**value, "samples": samples}
+        return cls(**fields)

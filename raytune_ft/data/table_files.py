@@ -25,7 +25,7 @@ class _Layout:
     dialect: dict[str, Any]
     names: list[str]
     header: list[str] | None
-    last_skipped_line: int
+    lines_above: int
     # How well the file reads this way: known column names, then the share of rows that have the usual width.
     fit: tuple[int, float]
 
@@ -38,18 +38,18 @@ def read_table(file: Path, source: Source) -> Iterator[Parsed]:
             return
         names = Counter(layout.names)
         if twice := [name for name, count in names.items() if count > 1]:
-            raise InputError(f"{file}, line {layout.last_skipped_line}: two columns are called '{twice[0]}'")
+            raise InputError(f"{file}, line {layout.lines_above + 1}: two columns are called '{twice[0]}'")
         text.seek(0)
         lines = lines_of(text, file)
-        for _ in range(layout.last_skipped_line):
+        for _ in range(layout.lines_above):
             next(lines)
         reader = csv.reader(lines, strict=True, **layout.dialect)
-        line = layout.last_skipped_line + 1
+        line = layout.lines_above + 1
         try:
             for cells in reader:
-                if _filled(cells) and cells != layout.header:  # files that were joined repeat their header
+                if _filled(cells) and cells != layout.header:  # wherever it stands: joined files repeat it
                     yield line, _row(cells, layout)
-                line = layout.last_skipped_line + reader.line_num + 1
+                line = layout.lines_above + reader.line_num + 1
         except csv.Error as error:
             cause = TOO_LARGE if "limit" in str(error) else f"a quotation mark is not closed or not doubled ({error})"
             raise InputError(f"{file}, line {line}: {cause}") from None
@@ -101,8 +101,7 @@ def _layout(sample: str, separator: str, stated: bool, source: Source) -> _Layou
             names = ["text"] if width == 1 else [f"column {place + 1}" for place in range(width)]
         return _Layout(dialect, names, None, before_line, (int(questions), even))
     names = [cell.strip() or f"column {place + 1}" for place, cell in enumerate(first[:width])]
-    header_lines = 1 + sum(cell.count("\n") for cell in first)
-    return _Layout(dialect, names, first, before_line + header_lines, (known[start], even))
+    return _Layout(dialect, names, first, before_line, (known[start], even))
 
 
 def _first_row_of_table(records: list[list[str]], known: list[int]) -> int:

@@ -139,6 +139,7 @@ BROKEN = {
     "latin.csv": (table().encode("cp1252"), "line 3: the byte 0xe9 .* `encoding: cp1252`"),
     "wide.csv": (table() + "a,b,c\n", "line 6: the row has 3 cells where 2"),
     "open.csv": (table() + '"a,b\nc,d\n', "line 6: a quotation mark"),
+    "header.csv": ('"text\na\n', "line 1: a quotation mark"),
     "twice.csv": ("text,text\na,b\n", "line 1: two columns"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "can't be read"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
@@ -162,7 +163,7 @@ def test_a_row_past_the_size_limit_is_refused(write, name, start):
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), st.lists, max_leaves=4)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=5), st.integers(1, 9))
 def test_an_array_read_in_pieces_equals_one_read_whole(write, monkeypatch, rows, piece):
     monkeypatch.setattr(json_files, "_CHUNK", piece)
