@@ -20,6 +20,7 @@ _FOR_EVERY_PROCESS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for notices that our workers don't read
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",  # the end of a stage is seen at the next check
 }
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

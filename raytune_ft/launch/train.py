@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raytune_ft.core.errors import InputError, Interrupted, RunError
@@ -101,7 +103,18 @@ def _trainer(attempt: Attempt) -> DataParallelTrainer:
         ),
     }
     if workers == 1:  # no process group is needed, and Ray's controller then starts without importing torch
-        return DataParallelTrainer(attempt.work, **options)
+        return _without_idle_helpers(DataParallelTrainer(attempt.work, **options))
     from ray.train.torch import TorchTrainer
 
-    return TorchTrainer(attempt.work, **options)
+    return _without_idle_helpers(TorchTrainer(attempt.work, **options))
+
+
+def _without_idle_helpers(trainer: DataParallelTrainer) -> DataParallelTrainer:
+    """Each would cost a process. We give Ray no data sets, and the cleaner waits 12 s for a dashboard to answer.
+
+    Nothing is left to clean: a stage is stopped by asking its workers, and Ray frees a job's resources when it ends.
+    """
+    idle = (DatasetsCallback, PlacementGroupCleanerCallback)
+    callbacks = [callback for callback in trainer._create_default_callbacks() if not isinstance(callback, idle)]
+    trainer._create_default_callbacks = lambda: callbacks
+    return trainer
