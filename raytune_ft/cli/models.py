@@ -1,5 +1,8 @@
 """The commands that take a model."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,11 +12,20 @@ from raytune_ft.cli.output import chatter_to, harmless, out, print_json
 from raytune_ft.core.errors import InputError
 
 Model = Annotated[str, typer.Argument(help="A hub name, a model or adapter folder, or a run's folder.")]
+AnyModel = Annotated[
+    str, typer.Argument(help="A hub name, a model, adapter or run's folder, a GGUF file, or a name at --endpoint.")
+]
+Endpoint = Annotated[
+    str | None, typer.Option(metavar="URL", help="Ask an OpenAI-compatible server, with any key in OPENAI_API_KEY.")
+]
+LlamaCpp = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The folder of llama.cpp's programs, if not on PATH.")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that the model brings with it.")]
 
 
 def evaluate(
-    model: Model,
+    model: AnyModel,
     env: Annotated[str | None, typer.Option(metavar="NAME", help="Drive whole episodes of this environment.")] = None,
     url: Annotated[str | None, typer.Option(help="A remote simulator, in place of the built-in one.")] = None,
     episodes: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 5,
@@ -22,6 +34,11 @@ def evaluate(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A setting of the environment or of the data source."),
     ] = None,
+    endpoint: Endpoint = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model that a GGUF file from elsewhere was made of.")
+    ] = None,
+    llama_cpp: LlamaCpp = None,
     trust_remote_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
@@ -30,41 +47,77 @@ def evaluate(
 
     if (env is None) == (data is None):
         raise InputError("give either --env NAME or --data FILE")
+    if endpoint is not None and env is None:
+        raise InputError("--endpoint needs --env: a chat API doesn't give the probabilities that --data is scored by")
+    if tokenizer and not (data and _is_gguf(model)):
+        raise InputError("--tokenizer is for scoring a GGUF file on --data")
     if env is None:
-        result = _on_data(_find(model, trust_remote_code), {"path": data}, settings or [])
+        result = _on_data(model, {"path": data}, settings or [], tokenizer, llama_cpp, trust_remote_code)
     else:
         chosen = {"use": env} | ({"url": url} if url else {})
-        result = _in_env(_find(model, trust_remote_code), chosen, settings or [], episodes)
+        result = _in_env(_answerer(model, endpoint, llama_cpp, trust_remote_code), chosen, settings or [], episodes)
     (print_json if as_json else show_figures if env is None else show_driving)(result)
 
 
 def generate(
-    model: Model,
+    model: AnyModel,
     prompt: Annotated[str, typer.Argument(help="The user's message.")],
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    endpoint: Endpoint = None,
+    llama_cpp: LlamaCpp = None,
     trust_remote_code: TrustCode = False,
 ) -> None:
     """Print a model's greedy answer."""
-    spec = _find(model, trust_remote_code)
     if not prompt:
         raise InputError("the prompt is empty")
     asked = prompt if system is None else [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    with chatter_to(None):
-        from raytune_ft.pipeline.scoring import answerer_for
-
-        [answer] = answerer_for(spec)([asked], max_tokens)
-    print(harmless(answer) if out.is_terminal else answer)
+    with _answerer(model, endpoint, llama_cpp, trust_remote_code) as answer:
+        [text] = answer([asked], max_tokens)
+    print(harmless(text) if out.is_terminal else text)
 
 
-def _find(model: str, trust_remote_code: bool) -> Any:
+def find_pinned(model: str, trust_remote_code: bool) -> Any:
     from raytune_ft.models.identity import pin
     from raytune_ft.pipeline.store import find_model
 
+    if _is_gguf(model):
+        raise InputError(f"{model} is a GGUF file; here a hub name or a folder is needed")
     return pin(find_model(model)).model_copy(update={"trust_remote_code": trust_remote_code})
 
 
-def _in_env(spec: Any, env: dict[str, Any], settings: list[str], episodes: int) -> dict[str, Any]:
+def _is_gguf(model: str) -> bool:
+    path = Path(model).expanduser()
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
+
+
+@contextmanager
+def _answerer(model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool) -> Iterator[Any]:
+    from raytune_ft.launch.signals import StopSignals
+
+    if endpoint is not None:
+        from raytune_ft.evaluation.endpoint import EndpointAnswerer
+
+        with chatter_to(None):
+            yield EndpointAnswerer(endpoint, model)
+    elif _is_gguf(model):
+        from raytune_ft.evaluation.served import gguf_answerer
+
+        # With signals caught, the server is ended along with the command.
+        file = Path(model).expanduser().absolute()
+        with StopSignals().caught(), chatter_to(None), gguf_answerer(file, llama_cpp) as answer:
+            yield answer
+    else:
+        spec = find_pinned(model, trust_remote_code)
+        with chatter_to(None):
+            from raytune_ft.pipeline.scoring import answerer_for
+
+            yield answerer_for(spec)
+
+
+def _in_env(
+    answerer: AbstractContextManager[Any], env: dict[str, Any], settings: list[str], episodes: int
+) -> dict[str, Any]:
     from raytune_ft.core.pools import InProcessPool
     from raytune_ft.envs.service import Simulators
     from raytune_ft.envs.settings import EnvEval, EnvSpec
@@ -72,18 +125,25 @@ def _in_env(spec: Any, env: dict[str, Any], settings: list[str], episodes: int) 
     from raytune_ft.pipeline.document import parse_arguments
 
     asked = EnvEval(env=parse_arguments(EnvSpec, "--env", env, settings), episodes=episodes)
-    with chatter_to(None):
-        from raytune_ft.pipeline.scoring import answerer_for
-
-        answer = answerer_for(spec)
+    with answerer as answer:
         return drive(lambda prompts: answer(prompts, asked.max_answer_tokens), InProcessPool(Simulators), asked)
 
 
-def _on_data(spec: Any, source: dict[str, Any], settings: list[str]) -> dict[str, Any]:
+def _on_data(
+    model: str, source: dict[str, Any], settings: list[str], tokenizer: str | None, llama_cpp: Path | None, trust: bool
+) -> dict[str, Any]:
     from raytune_ft.data.sources import Source
+    from raytune_ft.launch.signals import StopSignals
     from raytune_ft.pipeline.document import parse_arguments
 
     sources = [parse_arguments(Source, "--data", source, settings)]
+    if _is_gguf(model):
+        from raytune_ft.evaluation.served import score_gguf
+
+        tokenizer_of = find_pinned(tokenizer, trust) if tokenizer else None
+        with StopSignals().caught(), chatter_to(None):
+            return score_gguf(Path(model).expanduser().absolute(), sources, tokenizer_of, llama_cpp)
+    spec = find_pinned(model, trust)
     with chatter_to(None):
         from raytune_ft.pipeline.scoring import score_on_data
 

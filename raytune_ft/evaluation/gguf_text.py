@@ -1,5 +1,6 @@
 """Whether llama.cpp turns text and chats into the tokens that the model was trained on, and stops where it does."""
 
+import unicodedata
 from typing import Any
 
 from raytune_ft.models.gguf.server import LlamaServer, RefusedError
@@ -42,9 +43,8 @@ def template_differences(server: LlamaServer, tokenizer: Any, chats: list[list[d
         except RefusedError as error:
             found.append(str(error))
             continue
-        if normalizer := getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None):
-            if normalizer.normalize_str(text) != text and tokenizer.decode(served).endswith(text):
-                continue  # the same template; llama.cpp leaves Unicode normalisation to its caller
+        if not unicodedata.is_normalized("NFC", text) and tokenizer.decode(served) == text:
+            continue  # the same template; unlike Qwen's tokenizer, llama.cpp leaves normalising to its caller
         if served != (expected := tokenizer.encode(text, add_special_tokens=False)):
             found.append(_difference(tokenizer, expected, served))
     return found

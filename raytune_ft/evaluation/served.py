@@ -1,4 +1,4 @@
-"""Answers and likelihoods from a GGUF file, computed by llama.cpp."""
+"""Answers and held-out figures from a GGUF file, computed by llama.cpp."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,19 +9,22 @@ from typing import Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.sources import Source
 from raytune_ft.data.turns import PLAIN_TEMPLATE
+from raytune_ft.evaluation.figures import RowFigures, means
 from raytune_ft.models.gguf.server import LlamaServer, has_chat_template, serve
+from raytune_ft.models.origin import read_origin
+from raytune_ft.models.settings import ModelSpec
 
 _SLOTS = 4
 _CONTEXT = 16384
-_IGNORED = -100
 
 
 class GgufAnswerer:
     """It prompts with the file's own tokenizer and chat template, as the file's users will."""
 
-    def __init__(self, server: LlamaServer, wraps_text: bool, template_options: dict[str, Any]) -> None:
-        self._server, self._wraps_text, self._template_options = server, wraps_text, template_options
+    def __init__(self, server: LlamaServer, wraps_text: bool) -> None:
+        self._server, self._wraps_text = server, wraps_text
 
     def __call__(self, prompts: list[Any], max_new_tokens: int) -> list[str]:
         threads = ThreadPoolExecutor(_SLOTS)
@@ -33,33 +36,70 @@ class GgufAnswerer:
     def _answer(self, prompt: Any, max_new_tokens: int) -> str:
         if isinstance(prompt, str) and self._wraps_text:
             prompt = [{"role": "user", "content": prompt}]
-        if not prompt:
-            raise InputError("the prompt is empty")
-        text = prompt if isinstance(prompt, str) else self._server.render(prompt, self._template_options)
-        return self._server.answer(text, max_new_tokens)
+        return self._server.answer(prompt if isinstance(prompt, str) else self._server.render(prompt), max_new_tokens)
 
 
 @contextmanager
-def gguf_answerer(
-    file: Path, rendering: Rendering | None = None, llama_cpp: Path | None = None
-) -> Iterator[GgufAnswerer]:
-    rendering = rendering or Rendering()
-    own_template = has_chat_template(file) and rendering.chat is not False
+def gguf_answerer(file: Path, llama_cpp: Path | None = None) -> Iterator[GgufAnswerer]:
+    own_template, chat = has_chat_template(file), training_rendering(file).chat
     template = None if own_template else PLAIN_TEMPLATE
     with serve(file, llama_cpp, context=_CONTEXT, slots=_SLOTS, threads=_threads(), template=template) as server:
-        yield GgufAnswerer(server, own_template or rendering.chat is True, rendering.template_options)
+        yield GgufAnswerer(server, own_template if chat == "auto" else chat)
 
 
-@contextmanager
-def gguf_scorer(file: Path, context: int, llama_cpp: Path | None = None) -> Iterator[LlamaServer]:
-    with serve(file, llama_cpp, context=context + 2, threads=_threads()) as server:
-        yield server
+def training_rendering(file: Path) -> Rendering:
+    """How an exported file's model was prompted in training; the defaults for a file from elsewhere."""
+    settings = read_origin(file.with_name("merged")).get("stage", {}).get("settings", {})
+    given = settings | (settings.get("train") or {})
+    names = ("chat", "template_options", "template", "overlong", "max_length", "max_prompt_length")
+    return Rendering(**{name: given[name] for name in names if given.get(name) is not None})
 
 
-def summed_logprob(server: LlamaServer, ids: Sequence[int], labels: Sequence[int]) -> tuple[float, int]:
-    """The log-probability of a row's labelled tokens, and how many they are."""
-    places = [place for place in range(1, len(ids)) if labels[place] != _IGNORED]
-    return sum(server.logprobs(ids[:place], [ids[place]])[0] for place in places), len(places)
+def score_gguf(
+    file: Path, sources: Sequence[Source], tokenizer_of: ModelSpec | None = None, llama_cpp: Path | None = None
+) -> dict[str, Any]:
+    """The loss on text, completions and chats, and the loss and accuracy on multiple-choice questions."""
+    from raytune_ft.data.mcq import McqEncoder
+    from raytune_ft.data.prepare import detect_kind, prepare
+    from raytune_ft.evaluation.gguf_text import token_differences
+    from raytune_ft.models.tokenizers import load_tokenizer
+
+    kind = detect_kind(sources)
+    if kind not in ("cpt", "sft", "mcq"):
+        raise InputError(
+            f"{sources[0].path} holds {kind} rows, whose figures need a reference model or rewards. A GGUF file is "
+            "scored on text, completions, chats and multiple-choice questions; use the merged model for these"
+        )
+    if tokenizer_of is None and not file.with_name("merged").is_dir():
+        raise InputError(
+            f"to find the tokens under the loss, {file.name} needs its model's tokenizer, and no merged/ folder "
+            "lies beside it; name that model with --tokenizer"
+        )
+    tokenizer_of = tokenizer_of or ModelSpec(path=str(file.with_name("merged")))
+    tokenizer, rendering = load_tokenizer(tokenizer_of), training_rendering(file)
+    kind = "mcq" if kind == "mcq" else "sft"
+    prepared = prepare(kind, sources, tokenizer, rendering)
+    with serve(file, llama_cpp, context=rendering.max_length + 2, threads=_threads()) as server:
+        if differences := token_differences(server, tokenizer, 0, []):
+            raise InputError(f"the tokenizer of '{tokenizer_of.path}' is not that of {file.name}: {differences[0]}")
+        if kind == "mcq":
+            encode = McqEncoder(tokenizer, rendering)
+            figures = means(_question_figures(server, encode(row)) for row in prepared.train)
+        else:
+            figures = means(_text_figures(server, row) for row in prepared.train)
+    counts = {"rows": prepared.report.rows, "dropped": prepared.report.dropped, "truncated": prepared.report.truncated}
+    return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": kind}
+
+
+def _text_figures(server: LlamaServer, row: dict[str, Any]) -> RowFigures:
+    ids = row["input_ids"]
+    places = [place for place in range(1, len(ids)) if row["labels"][place] >= 0]
+    return {"loss": (-sum(server.logprobs(ids[:place], [ids[place]])[0] for place in places), len(places))}
+
+
+def _question_figures(server: LlamaServer, row: dict[str, Any]) -> RowFigures:
+    digits = server.logprobs(row["input_ids"], row["option_ids"])
+    return {"loss": (-digits[row["answer"]], 1), "accuracy": (digits.index(max(digits)) == row["answer"], 1)}
 
 
 def _threads() -> int | None:

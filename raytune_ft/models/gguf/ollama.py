@@ -6,7 +6,6 @@ from typing import Any
 from raytune_ft.models.gguf.vocabulary import automatic_start, runtime_adds_bos
 from raytune_ft.models.turns import chat_frame
 
-
 NO_TEMPLATE = "{{ .Prompt }}"
 
 

@@ -34,8 +34,8 @@ class LlamaServer:
         """With `as_prompt`, BOS is added where the file asks for it."""
         return self._ask("tokenize", content=text, add_special=as_prompt, parse_special=True)["tokens"]
 
-    def render(self, messages: Sequence[dict[str, Any]], options: dict[str, Any] | None = None) -> str:
-        return self._ask("apply-template", messages=messages, chat_template_kwargs=options or {})["prompt"]
+    def render(self, messages: Sequence[dict[str, Any]]) -> str:
+        return self._ask("apply-template", messages=messages)["prompt"]
 
     def answer(self, prompt: str, max_new_tokens: int) -> str:
         """Greedy."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
+from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.prepare import detect_kind, prepare, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
@@ -33,8 +34,11 @@ def trial_prompts(
     """The prompts, and a word for where they come from."""
     if data:
         sources = tuple(source.model_copy(update={"limit": source.limit or 16 * count}) for source in data)
-        rows = prepare(detect_kind(sources), sources, tokenizer, Rendering()).train
-        return [Prompt(_start_of(row)) for row in islice(rows, count)], "given"
+        kind, rendering = detect_kind(sources), Rendering()
+        rows = islice(prepare("sft" if kind == "cpt" else kind, sources, tokenizer, rendering).train, count)
+        if kind == "mcq":
+            return [Prompt(McqEncoder(tokenizer, rendering)(row)["input_ids"]) for row in rows], "given"
+        return [Prompt(_start_of(row)) for row in rows], "given"
     if model.folder and (saved := read_json(model.folder / "prompts.json")) and saved.get("prompts"):
         prompts = [Prompt(each["ids"], each.get("messages")) for each in saved["prompts"] if each["ids"]]
         if not prompts:
@@ -66,7 +70,5 @@ def _jinja(value: Any) -> str:
 def _start_of(row: dict[str, Any]) -> list[int]:
     if "prompt_ids" in row:
         return row["prompt_ids"]
-    if "option_ids" in row:
-        return row["input_ids"]
     first_trained = next((at for at, label in enumerate(row.get("labels", ())) if label >= 0), 0)
     return row["input_ids"][: first_trained if first_trained > 1 else min(_TEXT_TOKENS, len(row["input_ids"]) // 2 + 1)]

@@ -1,0 +1,93 @@
+"""`raytune-ft export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from raytune_ft.cli.jobs import AsJson
+from raytune_ft.cli.models import LlamaCpp, Model, TrustCode, find_pinned
+from raytune_ft.cli.output import chatter_to, err, out, print_json, say, warn
+from raytune_ft.core.errors import InputError, RunError
+
+
+def export(
+    model: Model,
+    folder: Annotated[
+        str | None, typer.Option("--out", metavar="DIR", help="A new folder; exports/NAME if left out.")
+    ] = None,
+    gguf: Annotated[str | None, typer.Option(metavar="KIND", help="Also write GGUF: q8_0, f16, q4_k_m, …")] = None,
+    dtype: Annotated[str, typer.Option(help="Of the merged model: auto, bfloat16 or float16.")] = "auto",
+    qlora_base: Annotated[str, typer.Option(help="Merge into dequantized or original weights.")] = "dequantized",
+    verify: Annotated[str, typer.Option(help="Where answers differ: fail, warn, or off to skip the test.")] = "fail",
+    verify_prompts: Annotated[int, typer.Option(help="How many prompts to verify on.")] = 8,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="Verify on the prompts of these rows.")] = None,
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Push to this hub repository.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+    llama_cpp: LlamaCpp = None,
+    converter: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="llama.cpp's convert_hf_to_gguf.py, for other architectures.")
+    ] = None,
+    trust_remote_code: TrustCode = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a model merged and as GGUF, and verify that both answer as it does."""
+    from raytune_ft.data.sources import as_sources
+    from raytune_ft.launch.signals import StopSignals
+    from raytune_ft.pipeline.document import parse_arguments
+    from raytune_ft.stages.export import ExportStage
+    from raytune_ft.stages.failures import explain
+
+    given = {"gguf": gguf, "dtype": dtype, "qlora_base": qlora_base, "verify": verify, "verify_prompts": verify_prompts}
+    given_push = None if push is None else {"repo": push, "private": not public}
+    tools = {"llama_cpp": llama_cpp, "converter": converter}
+    settings = parse_arguments(ExportStage, "export", given | tools | {"push": given_push}, [])
+    sources = as_sources(data) if data else None
+    spec = find_pinned(model, trust_remote_code)
+    destination = _new_folder(Path(folder or Path("exports") / Path(model).resolve().name))
+    with StopSignals().caught(), chatter_to(None):
+        from raytune_ft.models.devices import Device
+        from raytune_ft.stages.exporting.work import Export
+
+        def show_phase(phase: str) -> None:
+            err.print(phase[0].upper() + phase[1:], style="dim")
+
+        try:
+            record = Export(settings, spec, destination, Device.best().kind, data=sources, on_phase=show_phase).run()
+        except OSError as error:
+            raise RunError(f"the export to {destination} failed: {explain(error)}") from error
+    if as_json:
+        print_json({key: str(value) if isinstance(value, Path) else value for key, value in record.items()})
+    else:
+        _show(record)
+
+
+def _new_folder(folder: Path) -> Path:
+    """An export takes the folder's place as a whole, so it must hold nothing of the user's."""
+    folder = folder.expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd() or folder.is_mount()):
+        raise InputError(f"{folder} is in use; delete it, or name a new folder with --out")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"can't write to {folder.parent}: {error.strerror}; choose another --out") from None
+    return folder
+
+
+def _show(record: dict[str, Any]) -> None:
+    from raytune_ft.cli.tables import new_table, short_path
+
+    metrics = record["metrics"]
+    pairs = {"merged": "merged against trained", "gguf": "GGUF against merged"}
+    if measured := [name for name in pairs if f"{name}_kl" in metrics]:
+        table = new_table(f"On {metrics['tokens']} tokens of {metrics['prompts']} answers", [""], ["KL", "top-1"])
+        for name in measured:
+            table.add_row(pairs[name], f"{metrics[f'{name}_kl']:.2g}", f"{metrics[f'{name}_top1']:.1%}")
+        out.print(table)
+        out.print()
+    for name, value in record.items():
+        if isinstance(value, Path) or name == "pushed":
+            say(out, name, "dim", short_path(value))
+    for warning in record["warnings"]:
+        warn(warning)
+    say(out, "result", "green" if record["verified"] else "yellow", record["verification"])
