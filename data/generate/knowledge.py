@@ -8,6 +8,24 @@ import pyarrow.parquet
 from common import Row, distinct, listed, write_rows
 from things import KIND_OF, MEMBERS, TRAITS, a
 
+# In 40 steps a 135M model doesn't learn to find an option's number in a shuffled list. These lists end in "none of the
+# above", so they keep their order, and it can learn which number goes with which kind of thing.
+FIXED_LISTS = [["bird", "fruit", "tool"], ["vehicle", "fish", "garment"], ["piece of furniture", "musical instrument"]]
+WORDINGS = [
+    "What kind of thing is {}?",
+    "What sort of thing is {}?",
+    "How would you classify {}?",
+    "Which word describes {}?",
+    "Which group takes in {}?",
+    "What do we call something like {}?",
+    "Choose the category for {}.",
+    "Name the class of {}.",
+    "What best describes {}?",
+    "Under which heading would you list {}?",
+    "Say what {} is.",
+    "What is {} an example of?",
+]
+
 
 def document(rng: Random) -> Row:
     name = rng.choice(list(KIND_OF))
@@ -27,8 +45,24 @@ def document(rng: Random) -> Row:
 
 
 def question(rng: Random) -> Row:
+    return from_a_fixed_list(rng) if rng.random() < 0.8 else with_its_own_options(rng)
+
+
+def from_a_fixed_list(rng: Random) -> Row:
+    kinds = rng.choice(FIXED_LISTS)
+    kind = rng.choice(kinds if rng.random() < 0.96 else list(MEMBERS))
+    name = rng.choice(MEMBERS[kind])
+    return {
+        "question": rng.choice(WORDINGS).format(a(name)),
+        "options": [*map(a, kinds), "none of the above"],
+        "answer": 1 + (kinds.index(kind) if kind in kinds else len(kinds)),
+        "why": f"The {name} is {a(kind)}: it {rng.choice(TRAITS[kind])}.",
+    }
+
+
+def with_its_own_options(rng: Random) -> Row:
     kind, count = rng.choice(list(MEMBERS)), rng.choice([2, 2, 3, 3, 4])
-    if rng.random() < 0.06:
+    if rng.random() < 0.1:
         options = [*rng.sample(MEMBERS[kind], max(count - 1, 2)), "all of the above"]
         why = f"The {listed(options[:-1])} are each {a(kind)}."
         return {"question": f"Which of these is {a(kind)}?", "options": options, "answer": len(options), "why": why}
