@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import typer
 
-from raytune_ft.cli import jobs, models
+from raytune_ft.cli import export, jobs, models, rewards, rover
 from raytune_ft.cli.output import err, say
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 
@@ -19,9 +19,13 @@ app = typer.Typer(
 )
 app.command()(jobs.run)
 app.command()(jobs.check)
+app.command()(jobs.sweep)
 app.command()(jobs.status)
 app.command("eval")(models.evaluate)
 app.command()(models.generate)
+app.command()(export.export)
+app.add_typer(rewards.app, name="rewards")
+app.add_typer(rover.app, name="rover")
 
 
 def main() -> None:

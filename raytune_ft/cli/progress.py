@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raytune_ft.cli.output import chatter_to, err, warn
+from raytune_ft.cli.sweep_view import trial_line, trials_table
 from raytune_ft.cli.tables import duration
 from raytune_ft.launch.placement import Placement
 from raytune_ft.launch.session import Watcher
@@ -24,6 +25,7 @@ class TerminalWatcher(Watcher):
     def __init__(self) -> None:
         self._live: Live | None = None
         self._began: float | None = None
+        self._told: dict[int, str] = {}
         self._last_line: tuple[str, float] = ("", 0.0)
 
     def quiet(self, log: Path) -> AbstractContextManager[None]:
@@ -56,6 +58,25 @@ class TerminalWatcher(Watcher):
         progress = task.folder.progress()
         state = progress.get("state", "") if progress.get("state") != "running" else "done"
         self._show(task, progress, f"{state} in {duration(time.monotonic() - (self._began or time.monotonic()))}")
+        self._end_display()
+
+    def warn(self, message: str) -> None:
+        warn(message)
+
+    def searching(self, sweep: Mapping[str, Any], stopping: bool) -> None:
+        with suppress(OSError):
+            if err.is_terminal:
+                self._update(trials_table(sweep, "Stopping (again to abort)" if stopping else None), transient=True)
+                return
+            for trial in sweep["trials"]:
+                if self._told.get(trial["number"]) != (line := trial_line(sweep, trial)):
+                    self._told[trial["number"]] = line
+                    err.print(line, soft_wrap=True)
+
+    def searched(self) -> None:
+        self._end_display()
+
+    def _end_display(self) -> None:
         if self._live:
             with suppress(OSError):
                 self._live.stop()
@@ -80,10 +101,15 @@ class TerminalWatcher(Watcher):
                 err.print(f"{task.name}: {'  '.join(facts)}", soft_wrap=True)
 
     def _draw(self, name: str, step: int, total: int | None, facts: str) -> None:
-        if self._live is None:
-            self._live = Live(console=err, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
-            self._live.start()
         line = Table.grid(padding=(0, 1))
         bar = ProgressBar(total=total or 1, completed=step, width=max(8, min(30, err.width - 72)))
         line.add_row(Text(f"{name:<8}", "bold"), bar, Text(facts, no_wrap=True))
-        self._live.update(line, refresh=True)
+        self._update(line)
+
+    def _update(self, shown: Table, *, transient: bool = False) -> None:
+        if self._live is None:
+            self._live = Live(
+                console=err, auto_refresh=False, transient=transient, redirect_stdout=False, redirect_stderr=False
+            )
+            self._live.start()
+        self._live.update(shown, refresh=True)

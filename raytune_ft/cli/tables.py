@@ -11,7 +11,7 @@ from rich.text import Text
 
 from raytune_ft.cli.output import harmless, out, say
 
-_STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "interrupted": "yellow"}
+STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "stopped": "dim"}
 _PERCENTAGES = ("valid", "accuracy")
 
 
@@ -30,8 +30,12 @@ def new_table(title: str, first: Iterable[str], numbers: Iterable[str] = ()) -> 
         for name in names:
             table.add_column(Text(harmless(name)), justify=side, overflow="fold")  # type: ignore[arg-type]
     table.min_width = len(title)
-    out.print()
     return table
+
+
+def show(table: Table) -> None:
+    out.print()
+    out.print(table)
 
 
 def number(name: str, value: Any) -> str:
@@ -50,12 +54,12 @@ def show_status(status: Mapping[str, Any]) -> None:
         table.add_row(
             name,
             harmless(stage["kind"].rpartition(":")[2]),
-            Text(stage["state"], _STATE_STYLES.get(stage["state"], "")),
+            Text(stage["state"], STATE_STYLES.get(stage["state"], "")),
             {True: "fast", False: "plain", None: ""}[stage["fast_path"]],
             f"{stage['steps']}/{stage['total_steps']}" if stage.get("total_steps") else "",
             duration(seconds) if seconds else "",
         )
-    out.print(table)
+    show(table)
     _show_validation(stages)
     _show_driving_by_stage(stages)
     out.print()
@@ -64,6 +68,8 @@ def show_status(status: Mapping[str, Any]) -> None:
             say(out, name, "yellow", warning)
         if stage.get("fast_path_reason") not in (None, "speed is off"):
             say(out, name, "yellow", f"{'' if stage['fast_path'] else 'plain path: '}{stage['fast_path_reason']}")
+        if verification := stage.get("verification"):
+            say(out, name, "green" if stage.get("verified") else "yellow", verification)
         if stage["state"] == "failed":
             say(out, name, "red", stage.get("error", ""))
         for kind in ("model", "gguf"):
@@ -81,7 +87,7 @@ def show_driving(result: Mapping[str, Any]) -> None:
             theirs = scripted if figures is result else scripted["tasks"][task]
             cells += [number("score", theirs["score"]), _arrivals(theirs)]
         table.add_row(harmless(task), *cells)
-    out.print(table)
+    show(table)
     if note := result.get("note"):
         out.print(note, style="dim")
 
@@ -90,7 +96,7 @@ def show_figures(figures: Mapping[str, Any]) -> None:
     numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
     table = new_table(f"Held-out rows, scored as in {figures['scored_as']}", [], numbers)
     table.add_row(*(number(name, value) for name, value in numbers.items()))
-    out.print(table)
+    show(table)
     for fate in ("dropped", "truncated"):
         for reason, count in figures[fate].items():
             say(out, fate, "yellow", f"{count:,} row(s): {reason}")
@@ -109,7 +115,7 @@ def _show_validation(stages: Mapping[str, Any]) -> None:
         table = new_table("Held-out rows", ["stage", "metric"], ["before", "after"])
         for row in rows:
             table.add_row(*row)
-        out.print(table)
+        show(table)
 
 
 def _show_driving_by_stage(stages: Mapping[str, Any]) -> None:
@@ -131,7 +137,7 @@ def _show_driving_by_stage(stages: Mapping[str, Any]) -> None:
             scores = [figures["score"] for figures in (*result["tasks"].values(), result)]
             cells = [*(number("score", score) for score in scores), _arrivals(result), number("valid", result["valid"])]
             table.add_row(harmless(label), *cells, style="dim" if result is scripted else "")
-        out.print(table)
+        show(table)
 
 
 def _arrivals(figures: Mapping[str, Any]) -> str:

@@ -1,10 +1,12 @@
 """Held-out figures, kept as sums for each row so that no mean is ever a mean of batch means."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-RowFigures = dict[str, tuple[float, float]]  # a figure's name, its sum over the row, and the row's weight in the mean
+Part = tuple[float, float]  # a figure's sum over one row, and that row's weight in the mean
+RowFigures = dict[str, Part]
+_T_975 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
 
 def of_rows(terms: Mapping[str, Any]) -> list[RowFigures]:
@@ -20,3 +22,22 @@ def means(rows: Iterable[RowFigures]) -> dict[str, float]:
             parts.setdefault(name, []).append(part)
     totals = {name: [math.fsum(column) for column in zip(*pairs, strict=True)] for name, pairs in parts.items()}
     return {name: total / weight for name, (total, weight) in totals.items() if weight}
+
+
+def interval(parts: Sequence[Part]) -> dict[str, float | None]:
+    """The weighted mean with its 95% confidence interval (Student's t), which takes at least two rows."""
+    parts = [(total, weight) for total, weight in parts if weight]
+    if not parts:
+        return {"value": None, "low": None, "high": None}
+    count, all_weight = len(parts), math.fsum(weight for _, weight in parts)
+    mean = math.fsum(total for total, _ in parts) / all_weight
+    if count == 1:
+        return {"value": mean, "low": None, "high": None}
+    spread = math.fsum((total - mean * weight) ** 2 for total, weight in parts) * count / (count - 1)
+    reach = _t_975(count - 1) * math.sqrt(spread) / all_weight
+    return {"value": mean, "low": mean - reach, "high": mean + reach}
+
+
+def _t_975(freedom: int) -> float:
+    """From five degrees of freedom on, the Cornish-Fisher series is within 0.1%."""
+    return _T_975.get(freedom, 1.95996 + 2.37227 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3)

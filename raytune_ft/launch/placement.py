@@ -20,10 +20,11 @@ class Placement:
     cpus: float
     gpus: float
     actors: int  # in each pool, unless the job says
+    room: int  # how many such workers fit at once
 
 
-def place(resources: Resources, nodes: Sequence[Mapping[str, float]], *, is_private: bool) -> Placement:
-    """`nodes` holds each living node's Ray resources."""
+def place(resources: Resources, nodes: Sequence[Mapping[str, float]], *, is_private: bool, runs: int = 1) -> Placement:
+    """`nodes` holds each living node's Ray resources. The CPUs are shared out so that `runs` fit, where they can."""
     workers = resources.workers
     all_cpus, all_gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
     here = "this machine" if is_private else "the cluster"
@@ -36,13 +37,15 @@ def place(resources: Resources, nodes: Sequence[Mapping[str, float]], *, is_priv
     if device == "mps" and workers > 1:
         raise InputError("resources.workers must be 1 on Apple MPS")
     most = _CPUS_BESIDE_A_GPU if gpus else int(all_cpus)
-    cpus = resources.cpus or next((n for n in range(most, 0, -1) if _room(nodes, n, gpus) >= workers), 1)
+    wanted = max(workers, _room(nodes, 0, gpus)) if gpus else workers * runs
+    cpus = resources.cpus or next((n for n in range(most, 0, -1) if _room(nodes, n, gpus) >= wanted), 1)
     if _room(nodes, cpus, gpus) < workers:
         raise InputError(
             f"resources asks for {workers} worker(s) with {cpus:g} CPU(s) each, but {here} has {all_cpus:g} CPU(s)"
             + (f" on {len(nodes)} nodes" if len(nodes) > 1 else "")
         )
-    return Placement(device, cpus, gpus, actors=max(1, min(_MOST_ACTORS, int(all_cpus) // 2)))
+    actors = max(1, min(_MOST_ACTORS, int(all_cpus) // 2))
+    return Placement(device, cpus, gpus, actors, room=1 if device == "mps" else _room(nodes, cpus, gpus))
 
 
 def _device(resources: Resources, all_gpus: float, is_private: bool) -> Literal["cuda", "mps", "cpu"]:

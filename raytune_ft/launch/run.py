@@ -25,9 +25,8 @@ def run_job(job: Job, store: RunStore, only: str | None = None, watcher: Watcher
         if to_run:
             session.start(to_run)
         store.record_job(job, tasks)  # only now, so that a job that was refused doesn't hide the last good one
-        for task in to_run.values():
-            if task.folder.result() is None:  # two stages with the same inputs share a result
-                session.run(task)
+        for name, task in to_run.items():
+            session.run(job.stages[name], task)
     return run_status(store)
 
 

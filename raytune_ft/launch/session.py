@@ -12,7 +12,7 @@ from raytune_ft.launch.runtime import Runtime
 from raytune_ft.launch.signals import StopSignals
 from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.stages.base import StageTask
+from raytune_ft.stages.base import Stage, StageTask
 
 if TYPE_CHECKING:
     from raytune_ft.launch.actors import Pools
@@ -38,6 +38,13 @@ class Watcher:
 
     def finished(self, task: StageTask) -> None: ...
 
+    def warn(self, message: str) -> None: ...
+
+    def searching(self, sweep: Mapping[str, Any], stopping: bool) -> None:
+        """Called about once a second, with the sweep's status."""
+
+    def searched(self) -> None: ...
+
 
 @dataclass
 class Session:
@@ -61,19 +68,19 @@ class Session:
             stack.enter_context(session.watcher.quiet(store.log))
             yield session
 
-    def start(self, to_run: Mapping[str, StageTask]) -> dict[str, dict[str, Any]]:
-        """Checks every stage that will run while Ray starts. Returns the checks' reports."""
+    def start(self, to_run: Mapping[str, StageTask], runs_at_once: int = 1) -> None:
+        """Checks every stage that will run, while Ray starts."""
         self.watcher.checking()
         runtime = self._stack.enter_context(Runtime(self.store.log))
         from raytune_ft.pipeline.checks import check_stages
 
-        reports = check_stages(self.job, to_run)
-        self.watcher.checked(reports)
+        self.watcher.checked(check_stages(self.job, to_run))
         runtime.connect()
-        self._start_actors(runtime, {pool for name in to_run for pool in self.job.stages[name].pools})
-        return reports
+        self._start_actors(runtime, {pool for name in to_run for pool in self.job.stages[name].pools}, runs_at_once)
 
-    def run(self, task: StageTask) -> dict[str, Any]:
+    def run(self, stage: Stage, task: StageTask) -> dict[str, Any]:
+        if result := task.folder.result():
+            return result
         from raytune_ft.launch.train import run_stage
 
         def should_stop() -> bool:
@@ -84,7 +91,7 @@ class Session:
         try:
             with self.signals.deferred():
                 return run_stage(
-                    self.job.stages[task.name],
+                    stage,
                     task,
                     self.placement,
                     self.pools,
@@ -94,13 +101,13 @@ class Session:
         finally:
             self.watcher.finished(task)
 
-    def _start_actors(self, runtime: Runtime, needed: Collection[str]) -> None:
+    def _start_actors(self, runtime: Runtime, needed: Collection[str], runs_at_once: int) -> None:
         import ray
 
         from raytune_ft.launch.actors import Pools
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.placement = place(self.job.resources, nodes, is_private=runtime.is_private)
+        self.placement = place(self.job.resources, nodes, is_private=runtime.is_private, runs=runs_at_once)
         self.watcher.placed(self.placement, self.job.resources.workers)
         self.pools = Pools.start(needed, self.job.resources, self.placement)
 

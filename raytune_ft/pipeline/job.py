@@ -21,6 +21,7 @@ from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.settings import Settings, error_at, job_folder
 from raytune_ft.models.settings import Lora, ModelSpec
 from raytune_ft.pipeline.document import Document, Keys, parse_override, to_yaml
+from raytune_ft.pipeline.sweep.settings import Sweep
 from raytune_ft.stages.base import Stage
 from raytune_ft.stages.kinds import parse_stage
 from raytune_ft.stages.training.stage import TrainingStage
@@ -54,6 +55,7 @@ class Job(Settings):
     stages: dict[
         str, Annotated[SerializeAsAny[Stage], BeforeValidator(lambda given, info: parse_stage(given, job_folder(info)))]
     ] = Field(min_length=1)
+    sweep: Sweep | None = None
 
     @field_validator("speed", mode="before")
     @classmethod
@@ -91,7 +93,7 @@ class Job(Settings):
 
     def to_yaml(self) -> str:
         """With defaults filled in and whole paths: a job file that runs the same from anywhere."""
-        return to_yaml(self.model_dump(mode="json", by_alias=True))
+        return to_yaml(self.model_dump(mode="json", by_alias=True, exclude=None if self.sweep else {"sweep"}))
 
 
 def load_job(file: Path | str, overrides: Sequence[str] = ()) -> Job:
@@ -109,6 +111,8 @@ def read_job(file: Path | str, overrides: Sequence[str] = ()) -> Document:
 
 def override(document: Document, keys: Keys, value: Any, source: str) -> Document:
     stages = document.get(["stages"])
+    if keys[:2] == ("sweep", "space") and len(keys) > 3:  # the space's own keys are dotted paths
+        keys = ("sweep", "space", ".".join(keys[2:]))
     if keys[0] == "stages" and len(keys) > 2 and isinstance(stages, dict):
         if keys[1] not in stages:
             raise InputError(f"{source}: the job has no stage '{keys[1]}'; {did_you_mean(keys[1], stages)}")

@@ -1,8 +1,10 @@
 """Where a run stands, read from its folder alone."""
 
+from dataclasses import asdict
 from typing import Any
 
 from raytune_ft.pipeline.store import RunStore
+from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.stages.folder import StageFolder
 
 _UNTIL_KNOWN = {"steps": 0, "fast_path": None, "model": None, "log": None, "metrics": {}, "gguf": None}
@@ -15,7 +17,28 @@ def run_status(store: RunStore) -> dict[str, Any]:
         | stage_status(store.stage_folder(name, stage["key"]), alive)
         for name, stage in record["stages"].items()
     }
-    return {"name": record.get("name"), "folder": str(store.path), "stages": stages}
+    status = {"name": record.get("name"), "folder": str(store.path), "stages": stages}
+    ledger = Ledger.current(store.path)
+    return status | {"sweep": sweep_status(store, ledger, alive)} if ledger else status
+
+
+def sweep_status(store: RunStore, ledger: Ledger, driver_alive: bool) -> dict[str, Any]:
+    trials = {}
+    for trial in ledger.ranked():
+        trials[trial.number] = shown = asdict(trial) | {"own_settings": trial.is_own}
+        if trial.key:
+            folder = store.stage_folder(ledger.stage, trial.key)
+            shown |= {"folder": str(folder.path), "total_steps": folder.progress().get("total_steps")}
+            if trial.state == "running":
+                shown |= {"steps": folder.last_step().get("step", 0), "phase": folder.progress().get("phase")}
+                shown |= {} if driver_alive else {"state": "pending"}
+    return {
+        **{name: getattr(ledger, name) for name in ("stage", "metric", "maximize", "rung_metric", "seconds")},
+        "best": ledger.best and trials[ledger.best.number],
+        "confirmed": ledger.confirmation and ledger.confirmation["value"],
+        "confirmation": ledger.confirmation,
+        "trials": list(trials.values()),
+    }
 
 
 def stage_status(folder: StageFolder, driver_alive: bool) -> dict[str, Any]:

@@ -16,6 +16,17 @@ from raytune_ft.stages.folder import StageFolder
 
 
 @dataclass(frozen=True)
+class Rungs:
+    """When a sweep's trial evaluates, in place of the stage's own interval."""
+
+    quarters: tuple[int, ...]
+    drives: bool = False
+
+    def by_step(self, steps: int) -> dict[int, int]:
+        return {step: quarter for quarter in self.quarters if (step := -(-steps * quarter // 4)) < steps}
+
+
+@dataclass(frozen=True)
 class StageTask:
     """One stage's place in a run. It is all that the driver sends to a worker, beside the stage's settings."""
 
@@ -31,6 +42,7 @@ class StageTask:
     fast: bool = True
     workers: int = 1
     gpu_memory_gb: float | None = None
+    rungs: Rungs | None = None
 
 
 @dataclass(frozen=True)

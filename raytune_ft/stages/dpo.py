@@ -36,6 +36,13 @@ class DpoStage(PairStage):
             parts.model, args=parts.arguments, train_dataset=parts.scheduled_rows(), processing_class=parts.tokenizer
         )
 
+    @property
+    def validation_figures(self) -> tuple[str, ...]:
+        return ("loss", "accuracy")
+
+    def ruler(self, figure: str, seed: int) -> Any:
+        return [super().ruler(figure, seed), figure == "loss" and self.train.get("beta", _TRL_BETA)]
+
     def validator(self, parts: ValidatorParts) -> Validator:
         """The paper's sigmoid loss, whichever `loss_type` is trained on, so that the types can be compared."""
         from raytune_ft.evaluation.figures import of_rows

@@ -47,6 +47,10 @@ class StageFolder:
     def samples(self) -> Path:
         return self.path / "samples.jsonl"
 
+    def row_figures(self, step: int) -> Path:
+        """Each validation row's own figures, from which a sweep ranks and makes its confidence intervals."""
+        return self.path / "validation" / f"step-{step}.json"
+
     def result(self) -> dict[str, Any] | None:
         """The stage's record, with whole paths. A stage is done when it has one, and not before."""
         file = self.path / "result.json"

@@ -99,6 +99,14 @@ class GrpoStage(TrainingStage):
                 check_rewards(self.rewards, self.env, json.loads(rows[0]["row"]))
         return report
 
+    @property
+    def validation_figures(self) -> tuple[str, ...]:
+        return tuple(f"rewards.{name}" for name in self.rewards)
+
+    def ruler(self, figure: str, seed: int) -> Any:
+        reward = self.rewards.get(figure.removeprefix("rewards."))
+        return [super().ruler(figure, seed), self.env, reward and reward.model_dump(exclude={"weight"})]
+
     def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
         from raytune_ft.envs.rows import states
 

@@ -109,6 +109,10 @@ class McqStage(TrainingStage):
 
         return lambda model: for_each_question(model, questions, figures, parts.micro_tokens, parts.on_batch)
 
+    @property
+    def validation_figures(self) -> tuple[str, ...]:
+        return ("loss", "accuracy")
+
     def _encoder(self, tokenizer: Any, seed: int = 0) -> McqEncoder:
         from raytune_ft.data.mcq import McqEncoder
 

@@ -29,6 +29,13 @@ class OrpoStage(PairStage):
             terms, parts.model, parts.arguments, pair_batch, parts.scheduled_rows(), processing_class=parts.tokenizer
         )
 
+    @property
+    def validation_figures(self) -> tuple[str, ...]:
+        return ("loss", "nll_loss", "odds_loss", "accuracy")
+
+    def ruler(self, figure: str, seed: int) -> Any:
+        return [super().ruler(figure, seed), figure == "loss" and self.lambda_or]
+
     def validator(self, parts: ValidatorParts) -> Validator:
         from raytune_ft.evaluation.figures import of_rows
         from raytune_ft.evaluation.pairs import held_out_logprobs, orpo_terms

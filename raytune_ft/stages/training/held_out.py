@@ -14,7 +14,7 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import append_row, read_json, read_rows, write_json
 from raytune_ft.evaluation.answering import ModelAnswerer, Prompt
 from raytune_ft.evaluation.driving import drive
-from raytune_ft.evaluation.figures import means
+from raytune_ft.evaluation.figures import RowFigures, means
 from raytune_ft.models.devices import Device
 from raytune_ft.stages.training import ranks
 from raytune_ft.stages.training.schedule import micro_tokens
@@ -59,31 +59,33 @@ class HeldOut:
 
     def during(self, step: int) -> Figures:
         """Whole episodes are slow, so they are driven in mid-training only where the job sets an interval."""
-        train = self._stage.train
+        train, rungs = self._stage.train, self._task.rungs
         self._may_stop = False  # the steps since the last checkpoint would be lost
         try:
-            drives = train.get("eval_steps") or train.get("eval_strategy")
-            return self._evaluate(step, self._drive() if drives else None)
+            drives = rungs.drives if rungs else train.get("eval_steps") or train.get("eval_strategy")
+            return self._evaluate(step, self._drive() if drives else None, keep_rows=rungs is not None)
         finally:
             self._may_stop = True
 
     def after(self, step: int) -> Figures:
         self.driving = self._drive()
         self._remember(self._task.key, self.driving)
-        return self._evaluate(step, self.driving)
+        return self._evaluate(step, self.driving, keep_rows=True)
 
-    def _evaluate(self, step: int, driving: dict[str, Any] | None) -> Figures:
-        figures: Figures = {}
+    def _evaluate(self, step: int, driving: dict[str, Any] | None, *, keep_rows: bool = False) -> Figures:
+        rows: list[RowFigures] = []
         with self._aside():
             if self._validator:
                 self._context.report(phase="validating")
-                figures |= means(row for shard in ranks.from_all(self._validator(self._parts.model)) for row in shard)
-        if driving:
-            figures |= driving_figures(driving)
+                shards = ranks.from_all(self._validator(self._parts.model))
+                rows = [shards[at % len(shards)][at // len(shards)] for at in range(sum(map(len, shards)))]
+        figures = means(rows) | (driving_figures(driving) if driving else {})
         if bad := [name for name, value in figures.items() if not math.isfinite(value)]:
             raise RunError(f"the held-out {bad[0]} is {figures[bad[0]]} at step {step}. Lower train.learning_rate.")
         figures = {f"eval.{name}": value for name, value in figures.items()}
         if figures and self._context.rank == 0:
+            if rows and keep_rows:
+                write_json(self._task.folder.row_figures(step), rows)
             append_row(self._task.folder.evaluations, {"step": step, **figures})
         self._context.report(phase="training")
         return figures

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import append_row
 from raytune_ft.models.devices import Device
-from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.base import Rungs, StageContext
 from raytune_ft.stages.training import checkpoints, ranks
 from raytune_ft.stages.training.schedule import Schedule
 from raytune_ft.stages.training.stage import TrainingStage
@@ -20,10 +20,14 @@ _USUAL_INTERVAL = 500
 _CHECKPOINTS_KEPT = 2
 
 
-def evaluation_interval(stage: TrainingStage, schedule: Schedule) -> int | None:
-    """Steps between evaluations. However short the stage, one falls inside it."""
-    interval = _interval(stage.train.get("eval_strategy"), stage.train.get("eval_steps"), schedule)
-    return interval if interval is None or interval < schedule.steps else math.ceil(schedule.steps / 2)
+def _evaluation_steps(stage: TrainingStage, schedule: Schedule, rungs: Rungs | None) -> Container[int]:
+    """However short the stage, an evaluation falls inside it."""
+    if rungs:
+        return rungs.by_step(schedule.steps)
+    if (interval := _interval(stage.train.get("eval_strategy"), stage.train.get("eval_steps"), schedule)) is None:
+        return ()
+    interval = interval if interval < schedule.steps else math.ceil(schedule.steps / 2)
+    return range(interval, schedule.steps, interval)
 
 
 def _interval(strategy: str | None, steps: float | None, schedule: Schedule) -> int | None:
@@ -45,7 +49,7 @@ class Monitor(TrainerCallback):
     ) -> None:
         self._stage, self._schedule, self._context, self._evaluate = stage, schedule, context, evaluate
         self._folder = context.task.folder
-        self._evaluate_every = evaluation_interval(stage, schedule)
+        self._evaluate_at = _evaluation_steps(stage, schedule, context.task.rungs)
         self._save_every = _interval(stage.train.get("save_strategy"), stage.save_steps(schedule), schedule)
         self._save_is_due = False
         self._saved_at = self._step_began = time.monotonic()
@@ -94,7 +98,7 @@ class Monitor(TrainerCallback):
             "tokens_per_second": tokens / self._step_time,
             "memory_gb": Device(self._context.device).peak_memory_gb(),
         }
-        if self._evaluate_every and step % self._evaluate_every == 0 and not control.should_training_stop:
+        if step in self._evaluate_at and not control.should_training_stop:
             logs |= self._evaluate(step)
         if self._context.rank == 0:
             finite = {name: value if value is None or math.isfinite(value) else None for name, value in logs.items()}

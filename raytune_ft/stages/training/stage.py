@@ -162,6 +162,17 @@ class TrainingStage(Stage):
         """The answers that one worker samples at once."""
         return 0
 
+    @property
+    def validation_figures(self) -> tuple[str, ...]:
+        """The names that `validator` gives."""
+        return ("loss",)
+
+    def ruler(self, figure: str, seed: int) -> Any:
+        """The settings that change this figure for one and the same model. A sweep on it must hold them still."""
+        drawn_by = [seed, _content(self.data)] if isinstance(self.validation, float) else None
+        rendering = self.rendering(seed if isinstance(self.validation, EnvData) or self.data_kind == "cpt" else 0)
+        return [_content(self.validation), drawn_by, rendering.model_dump(exclude={"max_tokens"})]
+
     def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
         from raytune_ft.envs.rows import demonstrations
 

@@ -1,0 +1,96 @@
+"""A whole sweep: the shared stages, the search, the winner's confirmation and its remaining stages."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from raytune_ft.core.digests import digest_of
+from raytune_ft.core.errors import RunError
+from raytune_ft.core.files import write_whole
+from raytune_ft.evaluation.figures import Part
+from raytune_ft.launch.session import Session, Watcher
+from raytune_ft.pipeline.status import run_status
+from raytune_ft.pipeline.sweep import judging
+from raytune_ft.pipeline.sweep.ledger import Trial
+from raytune_ft.pipeline.sweep.plan import SweepPlan
+from raytune_ft.pipeline.sweep.queue import TrialQueue
+from raytune_ft.pipeline.tasks import plan_tasks
+from raytune_ft.stages.base import Stage, StageTask
+from raytune_ft.stages.fresh_driving import FreshDriving
+from raytune_ft.stages.training.stage import TrainingStage
+
+Run = Callable[[Stage, StageTask], dict[str, Any]]
+
+
+def run_sweep(plan: SweepPlan, watcher: Watcher | None = None) -> dict[str, Any]:
+    """Returns what `status` would show."""
+    own, store = plan.job(), plan.store
+    with Session.open(own, store, watcher) as session:
+        store.record()  # refuses a folder of a newer format before anything is written
+        for warning in plan.warnings():
+            session.watcher.warn(f"sweep: {warning}")
+        tasks = plan_tasks(own, store)
+        start_once = cache(lambda: session.start(tasks, plan.sweep.concurrency or 1))
+
+        def run(stage: Stage, task: StageTask) -> dict[str, Any]:
+            if task.folder.result() is None:
+                start_once()
+            return session.run(stage, task)
+
+        queue = TrialQueue(plan)
+        if queue.has_work:
+            start_once()
+            store.record_job(own, tasks)
+            for task in plan.chain(own)[:-1]:
+                run(own.stages[task.name], task)
+            from raytune_ft.launch.tune import search
+
+            search(session, plan, queue)
+        queue.save()
+        best = _winner(queue)
+        winner = plan.job(None if best.is_own else best.params)
+        write_whole(store.path / "best.yaml", winner.to_yaml())
+        store.record_job(winner, remaining := plan_tasks(winner, store))
+        queue.ledger.confirmation = _confirm(plan, queue, best, run)
+        queue.save()
+        for name, task in remaining.items():
+            run(winner.stages[name], task)
+    return run_status(store)
+
+
+def _winner(queue: TrialQueue) -> Trial:
+    if best := queue.ledger.best:
+        return best
+    causes = "".join(f"\n  trial {trial.number}: {trial.note or trial.state}" for trial in queue.ledger.trials)
+    raise RunError(f"no trial ran to its end:{causes}")
+
+
+def _confirm(plan: SweepPlan, queue: TrialQueue, best: Trial, run: Run) -> dict[str, Any]:
+    metric, own = plan.sweep.metric, queue.ledger.trials[0]
+
+    def fresh(trial: Trial) -> list[Part]:
+        if not plan.is_driven(metric):
+            return judging.fresh_rows(metric, queue.folder(trial))
+        return judging.fresh_episodes(metric, run(*_fresh_driving(plan, trial))["driving"])
+
+    unit = "validation rows" if not plan.is_driven(metric) else "episodes" if metric.endswith("score") else "tasks"
+    theirs = fresh(own) if own.state == "done" and own is not best else None
+    return judging.confirmation(metric, unit, fresh(best), theirs, own_won=own is best)
+
+
+def _fresh_driving(plan: SweepPlan, trial: Trial) -> tuple[Stage, StageTask]:
+    job = plan.job(None if trial.is_own else trial.params)
+    trained, stage = plan.chain(job)[-1], job.stages[plan.stage]
+    assert isinstance(stage, TrainingStage) and stage.eval
+    episodes = stage.eval.model_copy(update={"episodes": plan.sweep.confirm_episodes or stage.eval.episodes})
+    key = digest_of([trained.key, episodes.fingerprint()])[:16]
+    task = replace(
+        trained,
+        name=f"confirm-{trial.number}",
+        key=key,
+        folder=plan.store.stage_folder("confirm", key),
+        start=trained.source.at(trained.folder.model),
+        workers=1,
+    )
+    return FreshDriving(eval=episodes, rendering=stage.rendering(job.seed)), task

@@ -1,0 +1,56 @@
+"""A trial's figures: those that rank it, and the fresh ones that confirm the winner.
+
+Validation rows are dealt into two halves. One ranks, and the other is looked at only once the winner is known, since
+the best of many noisy figures is too good.
+"""
+
+from typing import Any
+
+from raytune_ft.core.errors import RunError
+from raytune_ft.core.files import read_json, read_rows
+from raytune_ft.evaluation.figures import Part, interval, means
+from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
+from raytune_ft.stages.folder import StageFolder
+
+
+def ranking_value(plan: SweepPlan, folder: StageFolder, metric: str, evaluation: dict[str, Any]) -> float:
+    """`evaluation` is a row of the stage's evals.jsonl."""
+    if plan.is_driven(metric):
+        return float(evaluation[metric])
+    value = means(read_json(folder.row_figures(evaluation["step"]))[0::2]).get(metric.removeprefix("eval."))
+    if value is None:
+        raise RunError(f"{metric} applies to none of the validation rows that rank the trials")
+    return value
+
+
+def final_value(plan: SweepPlan, folder: StageFolder) -> float:
+    return ranking_value(plan, folder, plan.sweep.metric, read_rows(folder.evaluations)[-1])
+
+
+def fresh_rows(metric: str, folder: StageFolder) -> list[Part]:
+    step = read_rows(folder.evaluations)[-1]["step"]
+    return [row.get(metric.removeprefix("eval."), (0, 0)) for row in read_json(folder.row_figures(step))[1::2]]
+
+
+def fresh_episodes(metric: str, driving: dict[str, Any]) -> list[Part]:
+    *task, figure = metric.removeprefix("eval.").rsplit(".", 1)
+    tasks = [driving["tasks"][task[0]]] if task else driving["tasks"].values()
+    if figure == "score":
+        return [(score, 1) for figures in tasks for score in figures["scores"]]
+    # The other figures are kept for each task, not each episode.
+    weight = "answers" if figure == "valid" else "episodes"
+    return [(one[figure] * (one[weight] if figure == "valid" else 1), one[weight]) for one in tasks]
+
+
+def confirmation(
+    metric: str, unit: str, winner: list[Part], own: list[Part] | None, *, own_won: bool
+) -> dict[str, Any]:
+    """The winner's figure and its lead over the job's own settings, pair by pair, each with a 95% interval."""
+    found: dict[str, Any] = {"unit": unit, "count": len(winner), **interval(winner), "own": None, "lead": None}
+    if own_won or own is None:
+        return found | {"verdict": "own settings won" if own_won else "own settings failed"}
+    sign = 1 if is_maximized(metric) else -1
+    both = [(ours, theirs) for ours, theirs in zip(winner, own, strict=True) if ours[1] and theirs[1]]
+    lead = interval([(sign * (a - b * w / v), w) for (a, w), (b, v) in both])
+    is_better = lead["low"] is not None and lead["low"] > 0
+    return found | {"own": interval(own), "lead": lead, "verdict": "better" if is_better else "no better"}

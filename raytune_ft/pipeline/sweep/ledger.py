@@ -1,0 +1,92 @@
+"""The record of a sweep's trials, which outlives the process that runs them."""
+
+import csv
+import io
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from raytune_ft.core.files import read_json, write_json, write_whole
+from raytune_ft.stages.folder import FORMAT, check_format
+
+State = Literal["pending", "running", "done", "stopped", "failed"]
+
+
+@dataclass
+class Trial:
+    number: int
+    params: dict[str, Any]
+    key: str | None = None  # of the swept stage, with these params
+    state: State = "pending"
+    value: float | None = None  # only a trial that ran to its end has one
+    rungs: dict[str, float] = field(default_factory=dict)  # by the quarters of the stage that were behind it
+    steps: int = 0
+    seconds: float = 0.0
+    note: str | None = None
+    out_of_time: bool = False
+
+    @property
+    def is_own(self) -> bool:
+        """The first trial is the job as it stands."""
+        return self.number == 0
+
+
+@dataclass
+class Ledger:
+    key: str
+    stage: str
+    metric: str
+    maximize: bool
+    rung_metric: str | None
+    trials: list[Trial] = field(default_factory=list)
+    seconds: float = 0.0
+    confirmation: dict[str, Any] | None = None
+
+    @classmethod
+    def current(cls, run: Path) -> "Ledger | None":
+        pointer = read_json(run / "sweep.json")
+        return cls.load(run, pointer["key"]) if pointer else None
+
+    @classmethod
+    def load(cls, run: Path, key: str) -> "Ledger | None":
+        file = run / "sweeps" / f"{key}.json"
+        if (stored := read_json(file)) is None:
+            return None
+        check_format(stored, file)
+        del stored["format"]
+        return cls(**stored | {"trials": [Trial(**trial) for trial in stored["trials"]]})
+
+    def save(self, run: Path) -> None:
+        write_json(run / "sweeps" / f"{self.key}.json", {"format": FORMAT, **asdict(self)})
+        write_json(run / "sweep.json", {"format": FORMAT, "key": self.key})
+        write_whole(run / "trials.csv", self._as_csv())
+
+    def ranked(self) -> list[Trial]:
+        """Finished trials by value, the earlier winning a tie; then stopped ones by how far they came."""
+        sign = -1 if self.maximize else 1
+        order = ("done", "running", "stopped", "pending", "failed")
+
+        def place(trial: Trial) -> tuple[Any, ...]:
+            if trial.value is not None:
+                return (0, 0, sign * trial.value, trial.number)
+            rung = max(trial.rungs, default="0")
+            return (order.index(trial.state), -int(rung), sign * trial.rungs.get(rung, 0), trial.number)
+
+        return sorted(self.trials, key=place)
+
+    @property
+    def best(self) -> Trial | None:
+        return next((trial for trial in self.ranked() if trial.state == "done"), None)
+
+    def _as_csv(self) -> str:
+        text = io.StringIO()
+        paths = list(dict.fromkeys(path for trial in self.trials for path in trial.params))
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(["trial", "state", "value", "steps", "seconds", *paths, "rung_1", "rung_2", "key", "note"])
+        for trial in self.ranked():
+            params = [json.dumps(v) if isinstance(v := trial.params.get(path), dict | list) else v for path in paths]
+            figures = [trial.value, trial.steps, round(trial.seconds, 1)]
+            rungs = [trial.rungs.get("1"), trial.rungs.get("2")]
+            writer.writerow([trial.number, trial.state, *figures, *params, *rungs, trial.key, trial.note])
+        return text.getvalue()

@@ -1,0 +1,90 @@
+"""Which trial runs next, within the sweep's budgets, and what is kept of one that has ended."""
+
+import shutil
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.pipeline.sweep.ledger import Ledger, State, Trial
+from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
+from raytune_ft.pipeline.sweep.search import next_params
+from raytune_ft.stages.folder import StageFolder
+
+
+class TrialQueue:
+    def __init__(self, plan: SweepPlan) -> None:
+        self._plan, self._sweep = plan, plan.sweep
+        key, metric = plan.key, plan.sweep.metric
+        fresh = Ledger(key, plan.stage, metric, is_maximized(metric), plan.sweep.rung_metric)
+        self.ledger = Ledger.load(plan.store.path, key) or fresh
+        self.ledger.stage = plan.stage
+        nothing_worked = self.ledger.best is None  # perhaps for a cause outside the job, which is mended by now
+        for trial in self.ledger.trials:
+            has_time_again = trial.out_of_time and not self.is_out_of_time
+            if trial.state == "running" or has_time_again or (nothing_worked and trial.state == "failed"):
+                trial.state, trial.note, trial.out_of_time = "pending", None, False
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Never before one trial has run to its end, or there could be no winner."""
+        minutes = self._sweep.minutes
+        ended = self.ledger.best or sum(trial.state == "failed" for trial in self.ledger.trials) > 1
+        return bool(minutes and ended and self.ledger.seconds >= minutes * 60)
+
+    @property
+    def has_work(self) -> bool:
+        return self._next() is not None
+
+    def start_next(self) -> Trial | None:
+        while trial := self._next():
+            if trial.number == len(self.ledger.trials):
+                self.ledger.trials.append(trial)
+            try:
+                trial.key = self._plan.chain(self._plan.job(None if trial.is_own else trial.params))[-1].key
+            except InputError as error:  # each value was valid alone
+                self.finish(trial, "failed", None, str(error))
+                continue
+            trial.state, self.ledger.confirmation = "running", None
+            self.save()
+            return trial
+        return None
+
+    def note_rung(self, trial: Trial, rung: int, value: float) -> None:
+        trial.rungs[str(rung)] = value
+        self.save()
+
+    def finish(
+        self, trial: Trial, state: State, value: float | None, note: str | None, *, out_of_time: bool = False
+    ) -> None:
+        trial.state, trial.value, trial.out_of_time = state, value, out_of_time
+        trial.note = "the sweep's time ran out" if out_of_time else note
+        if trial.key:
+            trial.steps = self.folder(trial).last_step().get("step", 0)
+        self.save()
+        if not self._sweep.keep_checkpoints:
+            self._remove_losers_checkpoints()
+
+    def folder(self, trial: Trial) -> StageFolder:
+        assert trial.key is not None
+        return self._plan.store.stage_folder(self._plan.stage, trial.key)
+
+    def save(self) -> None:
+        self.ledger.save(self._plan.store.path)
+
+    def _next(self) -> Trial | None:
+        trials = self.ledger.trials
+        if self.is_out_of_time:
+            return None
+        if waiting := [trial for trial in trials if trial.state == "pending"]:
+            return waiting[0]
+        if not trials:
+            return Trial(0, self._plan.own_params())
+        if len(trials) >= self._sweep.trial_budget:
+            return None
+        params = next_params(self._sweep, trials, self._plan.job().seed, maximize=self.ledger.maximize)
+        return None if params is None else Trial(len(trials), params)
+
+    def _remove_losers_checkpoints(self) -> None:
+        trials = self.ledger.trials
+        needed = {t.key for t in trials if t.state in ("pending", "running") or t.out_of_time or t is self.ledger.best}
+        for trial in trials:
+            if trial.key and trial.key not in needed:
+                shutil.rmtree(self.folder(trial).checkpoints, ignore_errors=True)
