@@ -130,7 +130,7 @@ class _Names:
                     package = alias.name.partition(".")[0]
                     self._bound[alias.asname or package].add(alias.name if alias.asname else package)
             case ast.ImportFrom(module=module, names=[ast.alias(name="*")]):
-                self._starred.append(module or "?")
+                self._starred = [*self._starred, module or "?"][-_MOST_MEANINGS:]
             case ast.ImportFrom(module=module, names=aliases):
                 for alias in aliases:
                     self._bound[alias.asname or alias.name].add(f"{module}.{alias.name}")

@@ -1,6 +1,8 @@
 import asyncio
 import json
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +12,8 @@ import pytest
 import uvicorn
 from fastapi.responses import PlainTextResponse
 
-from raytune_ft.core.errors import RunError
+from raytune_ft.cli.rover import serve
+from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.episodes import Episode
 from raytune_ft.envs.rover import remote
@@ -109,6 +112,22 @@ def test_the_store_forgets_the_episode_unused_for_longest(server):
         server.client.get("/state", params=kept)
         reset(server)
     assert [server.client.get("/state", params=each).status_code for each in (kept, forgotten)] == [200, 404]
+
+
+def test_the_command_serves_on_loopback():
+    command = [sys.executable, "-c", "from raytune_ft.cli.rover import app; app()", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            assert httpx.get(f"{url}/tasks", trust_env=False, timeout=None).json() == TASKS["reply"]
+        finally:
+            process.terminate()
+
+
+def test_a_port_in_use_is_bad_input(server):
+    with pytest.raises(InputError, match="can't listen"):
+        serve(port=httpx.URL(server.url).port)
 
 
 def test_the_client_reads_the_public_servers_replies(server):
