@@ -26,3 +26,5 @@ stages:
       beta: 0.04
       micro_tokens: 5000
     eval: {env: rover, episodes: 2}
+
+  ship: {kind: export, gguf: q8_0}

@@ -1,11 +1,23 @@
-"""Fine-tune a language model on Ray from one job file."""
+"""Fine-tune a language model on Ray from one job file. What `__all__` lists is public; all else is private."""
 
 from typing import TYPE_CHECKING, Any
+
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.envs.interface import Environment, Turn
+from raytune_ft.stages.base import Stage, StageContext
 
 if TYPE_CHECKING:
     from raytune_ft.speed.checks import FastPath
 
-__all__ = ["accelerate"]
+__all__ = [
+    "Environment",
+    "InputError",
+    "RunError",
+    "Stage",
+    "StageContext",
+    "Turn",
+    "accelerate",
+]
 
 
 def accelerate(trainer: Any) -> "FastPath":

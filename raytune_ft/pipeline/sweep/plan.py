@@ -139,7 +139,7 @@ class SweepPlan:
         own = self.job()
         own_key, rulers = self.chain(own)[-1].key, self._rulers(own)
         for path, values in self.sweep.space.items():
-            jobs = [self.job({path: value}) for value in values.values]
+            jobs = [self.job({path: value}) for value in values.probes]
             where = f"{self._where('space', path)}: sweep.space: {path}"
             if any(self._rulers(job) != rulers for job in jobs):
                 raise InputError(f"{where} changes how the metric is measured, so its trials could not be compared")

@@ -41,6 +41,13 @@ class Range(Settings):
         return getattr(self, self.kind)
 
     @property
+    def probes(self) -> tuple[Any, ...]:
+        """Values that stand for the whole range when it is checked. Its ends alone could pass for whole numbers."""
+        if self.is_listed or self.integer:
+            return self.values
+        return (*self.values, self.values[0] + (self.values[1] - self.values[0]) / math.pi)
+
+    @property
     def is_listed(self) -> bool:
         return self.kind in ("choice", "grid")
 

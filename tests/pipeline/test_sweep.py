@@ -1,0 +1,182 @@
+"""A sweep's checks, search and statistics, without Ray."""
+
+import math
+
+import pytest
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.evaluation.figures import interval
+from raytune_ft.pipeline.job import read_job
+from raytune_ft.pipeline.sweep.judging import confirmation
+from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
+from raytune_ft.pipeline.sweep.plan import SweepPlan
+from raytune_ft.pipeline.sweep.queue import TrialQueue
+from raytune_ft.pipeline.sweep.search import next_params
+from raytune_ft.pipeline.sweep.settings import Sweep
+from tests.jobs import write_job
+
+RATE = "stages.drive.train.learning_rate"
+FORMAT, PROGRESS = "stages.drive.rewards.format.weight", "stages.drive.rewards.progress.weight"
+
+
+@pytest.fixture
+def plan(tmp_path, tiny_llama):
+    def plan(*overrides, **sweep):
+        stages = {
+            "warmup": {"kind": "sft", "data": {"env": "rover"}},
+            "drive": {
+                "kind": "grpo",
+                "env": "rover",
+                "rewards": {"format": {"use": "action_format", "weight": 0.2}, "progress": "env_return"},
+                "train": {"learning_rate": 5e-5},
+                "validation": {"episodes": 3},
+                "eval": {"env": "rover"},
+            },
+            "ship": {"kind": "export"},
+        }
+        sweep = {"metric": "eval.score", "space": {RATE: {"loguniform": [1e-5, 1e-3]}}} | sweep
+        file = write_job(tmp_path, tiny_llama, stages, sweep=sweep)
+        return SweepPlan.of(read_job(file, overrides), str(tmp_path / "run"))
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("sweep", "cause"),
+    [
+        ({"space": {RATE + "s": {"uniform": [0, 1]}}}, "did you mean 'learning_rate'?"),
+        ({"space": {"stages.drvie.lora.r": {"choice": [2, 4]}}}, "did you mean 'drive'?"),
+        ({"space": {RATE: {"uniform": [1, 1]}}}, "the range is empty"),
+        ({"space": {RATE: {"choice": []}}}, "the range is empty"),
+        ({"space": {RATE: {"loguniform": [0, 1]}}}, "should be above 0"),
+        ({"space": {RATE: {"uniform": [-1, 1]}}}, "should be 0 or more"),
+        ({"space": {"stages.drive.train.max_steps": {"uniform": [1, 9]}}}, "should be a whole number"),
+        ({"searcher": "grid"}, "can't cover a loguniform range"),
+        ({"stage": "ship"}, "is not a training stage"),
+        ({"metric": "eval.loss"}, "reports no held-out 'eval.loss'; choose from: eval.arrived"),
+        ({"rung_metric": "eval.rewards.speed"}, "reports no held-out 'eval.rewards.speed'"),
+        ({"stage": "warmup"}, "reports nothing held out"),
+        ({"metric": "reward", "space": {FORMAT: {"uniform": [0, 1]}}}, "larger weights would win by themselves"),
+        ({"space": {"stages.drive.eval.episodes": {"integer": [1, 5]}}}, "changes how the metric is measured"),
+        ({"space": {"stages.ship.gguf": {"choice": ["f16", "q8_0"]}}}, "makes no difference"),
+        ({"space": {"stages.drive.train.micro_tokens": {"choice": [1, 2]}}}, "makes no difference"),
+        (
+            {"metric": "eval.rewards.progress", "space": {"stages.drive.rewards.progress.use": {"grid": ["length"]}}},
+            "stages.drive.rewards.progress",
+        ),
+    ],
+)
+def test_a_search_that_could_mean_nothing_is_refused(plan, sweep, cause):
+    with pytest.raises(InputError, match=r"job\.yaml, line \d+") as caught:
+        plan(**sweep)
+    assert cause in str(caught.value)
+
+
+def test_weights_may_vary_under_a_raw_reward(plan):
+    assert plan(metric="eval.rewards.progress", space={PROGRESS: {"uniform": [0.5, 2]}}).warnings() == []
+
+
+def test_rescaling_all_weights_is_warned_of(plan):
+    [warning] = plan(f"{FORMAT}=0", space={PROGRESS: {"uniform": [0.5, 2]}}).warnings()
+    assert "only rescales all reward weights" in warning
+    [warning] = plan(space={path: {"uniform": [0.5, 2]} for path in (FORMAT, PROGRESS)}).warnings()
+    assert "one of them can stay fixed" in warning
+
+
+def test_trials_share_earlier_stages_unless_the_space_changes_them(plan):
+    found = plan(space={RATE: {"uniform": [0, 1]}, "lora.r": {"choice": [2, 4]}})
+    own, faster, narrower = (found.chain(found.job(params)) for params in ({}, {RATE: 0.1}, {"lora.r": 2}))
+    assert (faster[0].key, faster[1].key != own[1].key) == (own[0].key, True)
+    assert narrower[0].key != own[0].key
+    assert found.own_params() == {RATE: 5e-5, "lora.r": 4}
+
+
+def search(sweep, score, count, seed=0):
+    trials = [Trial(0, dict.fromkeys(sweep.space), state="failed")]
+    while len(trials) <= count and (params := next_params(sweep, trials, seed, maximize=True)):
+        trials.append(Trial(len(trials), params, state="done", value=score(params)))
+    return trials[1:]
+
+
+@pytest.mark.parametrize("searcher", ["optuna", "random"])
+def test_draws_keep_to_their_ranges_and_repeat_with_the_seed(searcher):
+    space = {
+        "u": {"uniform": [0, 1]},
+        "l": {"loguniform": [1e-6, 1]},
+        "i": {"integer": [2, 4]},
+        "c": {"choice": [{"r": 2}, [1], None]},
+        "g": {"grid": ["a", "b"]},
+    }
+    sweep = Sweep(metric="m", space=space, searcher=searcher)
+    drawn = [trial.params for trial in search(sweep, lambda _: 0, 14)]
+    assert drawn == [trial.params for trial in search(sweep, lambda _: 0, 14)]
+    assert all(0 <= one["u"] <= 1 and 1e-6 <= one["l"] <= 1 and one["c"] in space["c"]["choice"] for one in drawn)
+    assert {one["i"] for one in drawn} == {2, 3, 4}
+    assert [one["g"] for one in drawn] == ["a", "b"] * 7
+    assert sum(one["l"] < 1e-2 for one in drawn) > 3
+
+
+@pytest.mark.parametrize(("searcher", "kind"), [("grid", "grid"), ("optuna", "choice"), ("random", "choice")])
+def test_a_finite_space_is_covered_once(searcher, kind):
+    sweep = Sweep(metric="m", searcher=searcher, space={"a": {kind: [1, 2]}, "b": {"integer": [1, 3]}})
+    points = sorted((trial.params["a"], trial.params["b"]) for trial in search(sweep, lambda _: 0, 99))
+    assert points == [(a, b) for a in (1, 2) for b in (1, 2, 3)]
+
+
+def test_optuna_learns_from_the_ledger():
+    def miss(searcher):
+        sweep = Sweep(metric="m", searcher=searcher, space={"x": {"uniform": [0, 1]}})
+        runs = [search(sweep, lambda params: -abs(params["x"] - 0.8), 20, seed) for seed in range(3)]
+        return -sum(trial.value for trials in runs for trial in trials[10:])
+
+    assert miss("optuna") < 0.7 * miss("random")
+
+
+def test_only_a_finished_trial_can_win():
+    trials = [
+        Trial(0, {}, state="done", value=2.0),
+        Trial(1, {}, state="stopped", rungs={"1": 0.1}),
+        Trial(2, {}, state="failed"),
+        Trial(3, {}, state="done", value=1.0),
+        Trial(4, {}, state="done", value=1.0),
+    ]
+    assert [trial.number for trial in Ledger("k", "s", "m", False, None, trials).ranked()] == [3, 4, 0, 1, 2]
+    assert Ledger("k", "s", "m", True, None, trials).best.number == 0
+    assert Ledger("k", "s", "m", True, None, trials[1:3]).best is None
+
+
+def test_budgets_end_a_sweep_and_raising_them_extends_it(plan):
+    queue = TrialQueue(plan(trials=2, minutes=1))
+    queue.ledger.seconds = 59
+    own, second = queue.start_next(), queue.start_next()
+    assert (own.params, queue.start_next()) == ({RATE: 5e-5}, None)
+    queue.ledger.seconds = 61
+    assert not queue.is_out_of_time  # there is no winner yet
+    queue.finish(own, "done", 0.5, None)
+    queue.finish(second, "stopped", None, None, out_of_time=True)
+    assert not TrialQueue(plan(trials=9, minutes=1)).has_work
+    longer = TrialQueue(plan(trials=3, minutes=2))
+    assert longer.start_next().params == second.params
+    assert [longer.start_next().number, longer.start_next()] == [2, None]
+    assert TrialQueue(plan(metric="eval.valid")).ledger.trials == []
+
+
+def test_the_interval_is_students():
+    found = interval([(value, 1) for value in (1, 2, 3, 4, 5, 6)])
+    reach = 2.5706 * math.sqrt(3.5 / 6)
+    assert found == pytest.approx({"value": 3.5, "low": 3.5 - reach, "high": 3.5 + reach}, abs=3e-3)
+    assert interval([(6, 3), (2, 1), (9, 0)]) == {"value": 2, "low": 2, "high": 2}
+    assert interval([(1, 1)])["low"] is None
+
+
+def test_a_lead_counts_only_where_its_interval_clears_zero():
+    own = [(value, 1) for value in (0.1, 0.9, 0.5, 0.3)]
+
+    def verdict(metric, gains):
+        winner = [(value + gain, 1) for (value, _), gain in zip(own, gains, strict=True)]
+        return confirmation(metric, "rows", winner, own, own_won=False)["verdict"]
+
+    assert verdict("eval.score", [0.05, 0.06, 0.04, 0.05]) == "better"  # small beside the rows' spread, but paired
+    assert verdict("eval.score", [0.3, -0.2, 0.1, 0]) == "no better"
+    assert verdict("eval.loss", [0.05, 0.06, 0.04, 0.05]) == "no better"
+    assert verdict("eval.loss", [-0.05, -0.06, -0.04, -0.05]) == "better"
