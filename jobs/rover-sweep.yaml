@@ -7,9 +7,8 @@ seed: 42
 stages:
   warmup:
     kind: sft
-    data: {env: rover, episodes: 60}
+    data: {env: rover, episodes: 60, driver: sloppy} # it seldom steers, which leaves GRPO something to learn
     train: {learning_rate: 1e-3, max_steps: 24, batch_size: 8, micro_tokens: 3000}
-    eval: {env: rover, episodes: 2}
 
   drive:
     kind: grpo
@@ -25,8 +24,8 @@ stages:
       max_completion_length: 48
       beta: 0.04
       micro_tokens: 5000
-    validation: {episodes: 6, per_episode: 4} # held-out states: cheap enough for early stopping
-    eval: {env: rover, episodes: 2}
+    validation: {episodes: 6, per_episode: 3} # held-out states: cheap enough for early stopping
+    eval: {env: {use: rover, tasks: [easy]}, episodes: 4, patience: 8}
 
   ship: {kind: export, gguf: q8_0}
 
@@ -35,6 +34,7 @@ sweep:
   metric: eval.score
   rung_metric: eval.rewards.progress
   trials: 8
+  confirm_episodes: 6
   space:
-    stages.drive.train.learning_rate: {loguniform: [1e-5, 3e-4]}
-    stages.drive.rewards.format.weight: {uniform: [0, 1]}
+    stages.drive.train.learning_rate: {loguniform: [2e-5, 1e-3]}
+    stages.drive.rewards.format.weight: {uniform: [0, 1]} # only the weights' ratio matters, so one stays at 1

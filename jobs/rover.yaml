@@ -19,10 +19,11 @@ stages:
       progress: {use: env_return, weight: 1.0}
     train:
       learning_rate: 5e-5
-      max_steps: 8
+      max_steps: 6
       batch_size: 16 # completions, so two prompts
       num_generations: 8
       max_completion_length: 48
+      temperature: 1.5 # after this warm-up, the answers at 1 are mostly the same, and teach nothing
       beta: 0.04
       micro_tokens: 5000
     eval: {env: rover, episodes: 2}
