@@ -37,8 +37,8 @@ class StochasticAdamW(AdamW):
 
     def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
         """Embeddings have sparse gradients, which 8-bit state serves badly."""
-        config = super().get_config(gindex, pindex, group)
-        return config | {"optim_bits": 32} if id(group["params"][pindex]) in self._embeddings else config
+        bits = 32 if id(group["params"][pindex]) in self._embeddings else self.args.optim_bits
+        return super().get_config(gindex, pindex, group) | {"optim_bits": bits}
 
     @torch.no_grad()
     def update_step(self, group: dict[str, Any], weights: Tensor, gindex: int, pindex: int) -> None:
