@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -9,6 +10,7 @@ from types import FrameType
 from raytune_ft.core.errors import Interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ECHO_SECONDS = 0.5  # `timeout` and some shells send one signal twice: to the process, and to its group
 
 
 @contextmanager
@@ -27,6 +29,7 @@ class StopSignals:
     def __init__(self) -> None:
         self.received: int | None = None
         self._patient = False
+        self._echoes_until = 0.0
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -53,6 +56,9 @@ class StopSignals:
             raise Interrupted(self.received)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
+        if time.monotonic() < self._echoes_until:
+            return
+        self._echoes_until = time.monotonic() + _ECHO_SECONDS
         first, self.received = self.received is None, number
         if not (first and self._patient):
             raise Interrupted(number)

@@ -128,7 +128,9 @@ class Document:
         try:
             return model.model_validate(self.values, context={"folder": self.folder})
         except ValidationError as error:
-            raise InputError("\n".join(dict.fromkeys(map(self._describe, error.errors())))) from None
+            # A list whose items were refused is also reported as too short.
+            problems = [one for one in error.errors() if one["type"] != "too_short"] or error.errors()
+            raise InputError("\n".join(dict.fromkeys(map(self._describe, problems)))) from None
 
     def _describe(self, problem: Any) -> str:
         keys = (*problem["loc"], *problem.get("ctx", {}).get("below", ()))

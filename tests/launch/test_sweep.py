@@ -13,7 +13,12 @@ def sweep_job(folder, model, rates, **settings):
     rows = write_rows(folder / "rows.jsonl", sums(16))
     train = {"max_steps": 240, "batch_size": 2, "learning_rate": 1e-3}
     stages = {
-        "tune": {"kind": "sft", "data": rows, "validation": write_rows(folder / "held.jsonl", sums(12, 16)), "train": train},
+        "tune": {
+            "kind": "sft",
+            "data": rows,
+            "validation": write_rows(folder / "held.jsonl", sums(12, 16)),
+            "train": train,
+        },
         "count": {"kind": "mine.py:Count"},
     }
     (folder / "mine.py").write_text(

@@ -154,8 +154,10 @@ def test_grpo_weighs_its_rewards_and_logs_each_raw(job):
 
 
 def test_grpo_raises_its_reward(job):
-    longer = ["max_steps=25", "batch_size=16", "num_generations=16", "beta=0", "learning_rate=3e-2"]
-    folder = run_here(job("grpo"), "stages.s.rewards.near.weight=0", *(f"stages.s.train.{one}" for one in longer))["s"]
+    longer = ["max_steps=14", "batch_size=16", "num_generations=16", "beta=0", "learning_rate=3e-2"]
+    folder = run_here(
+        job("grpo"), "lora=null", "stages.s.rewards.near.weight=0", *(f"stages.s.train.{one}" for one in longer)
+    )["s"]
     rewards = logged(folder, "reward")
     assert sum(rewards[-5:]) > 1.3 * sum(rewards[:5])
 

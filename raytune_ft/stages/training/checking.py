@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer
+from transformers.integrations import get_available_reporting_integrations
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.envs.episodes import describe
@@ -43,7 +44,12 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
         "micro_batch_size": schedule.micro_rows,
         "memory": memory,
         "epochs": schedule.steps / schedule.steps_per_epoch,
-        "warnings": [*report["warnings"], *warnings, *_schedule_warnings(stage, schedule, model, report)],
+        "warnings": [
+            *report["warnings"],
+            *warnings,
+            *_tracker_warnings(stage),
+            *_schedule_warnings(stage, schedule, model, report),
+        ],
     }
 
 
@@ -92,3 +98,12 @@ def _schedule_warnings(stage: TrainingStage, schedule: Schedule, model: Any, rep
     if positions and (longest := report["lengths"]["max"]) > positions:
         warnings.append(f"rows reach {longest:,} tokens, but the model was made for {positions:,}")
     return warnings
+
+
+def _tracker_warnings(stage: TrainingStage) -> list[str]:
+    asked = stage.train.get("report_to", [])
+    return [
+        f"the tracker '{name}' is not installed here, so the stage would fail: install it, or set train.report_to=none"
+        for name in ([asked] if isinstance(asked, str) else asked)
+        if name not in ("none", "all", *get_available_reporting_integrations())
+    ]
