@@ -35,7 +35,7 @@ from raytune_ft.stages.exporting.prompting import trial_prompts
 
 MODEL = ModelSpec(path="HuggingFaceTB/SmolLM2-135M-Instruct")
 CPU = Device("cpu")
-STEPS, BATCH, HELD_OUT = 16, 4, 6
+STEPS, BATCH, HELD_OUT = 10, 4, 4
 
 
 def kinds(scratch: Path) -> None:

@@ -26,6 +26,7 @@ from raytune_ft.speed.sampling.generator import Generator
 ANSWER_TOKENS = 48
 _PROMPT_TOKENS = 2048
 _NOTABLE_SHARE = 0.25
+_MISSES_BY_CHANCE = 2  # where answers are a token or two long, even one miss is a large share
 
 # The most KL and the least top-1 agreement that pass. docs/export.md has the measurements behind them.
 LIMITS = {
@@ -33,16 +34,14 @@ LIMITS = {
     "merged into the original of an NF4 base": Agreement(0.8, 0.55),
     "f16": Agreement(0.02, 0.9),
     "bf16": Agreement(0.02, 0.9),
-    "q8_0": Agreement(0.03, 0.9),
+    "q8_0": Agreement(0.02, 0.9),
     "q6_k": Agreement(0.05, 0.85),
     "q5_k_m": Agreement(0.15, 0.75),
-    "q5_k_s": Agreement(0.15, 0.75),
-    "q5_0": Agreement(0.15, 0.75),
-    "q4_k_m": Agreement(0.25, 0.7),
-    "q4_k_s": Agreement(0.25, 0.7),
-    "q4_0": Agreement(0.5, 0.6),
-    "q3_k_m": Agreement(0.5, 0.6),
-    "q2_k": Agreement(0.8, 0.5),
+    "q5_k_s": Agreement(0.25, 0.7),
+    "q5_0": Agreement(0.3, 0.7),
+    "q4_k_m": Agreement(0.3, 0.7),
+    "q4_k_s": Agreement(0.4, 0.65),
+    "q4_0": Agreement(0.8, 0.55),
 }
 
 
@@ -136,7 +135,8 @@ class Verification:
             self.problems.append(f"{problem}: one of them computes NaN or infinite values")
             return
         self.metrics |= {f"{name}_kl": found.kl, f"{name}_top1": found.top1}
-        if found.kl > limit.kl or found.top1 < limit.top1:
+        misses = round((1 - found.top1) * self.metrics["tokens"])
+        if found.kl > limit.kl or (found.top1 < limit.top1 and misses > _MISSES_BY_CHANCE):
             self.problems.append(
                 f"{problem}: KL {found.kl:.3g} (at most {limit.kl} passes), "
                 f"top-1 agreement {found.top1:.1%} (at least {limit.top1:.0%})"

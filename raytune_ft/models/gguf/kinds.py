@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-Kind = Literal[
-    "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k"
-]  # fmt: skip
+Kind = Literal["f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0"]
 
 WRITTEN_DIRECTLY = ("f16", "bf16", "q8_0")  # the others come from llama-quantize
