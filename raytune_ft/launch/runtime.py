@@ -27,6 +27,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _FOR_A_PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every listener on loopback, on Linux too
     "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # at Ray's own 15, any other program on the machine starves the training
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",  # only a dashboard reads it
     "GLOO_SOCKET_IFNAME": _LOOPBACK,

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
@@ -68,6 +69,7 @@ def _try_once(attempt: Attempt, should_stop: Callable[[], bool]) -> tuple[BaseEx
 
     def fit() -> None:
         try:
+            get_or_create_autoscaling_coordinator()  # so that it starts beside the controller, and not after it
             _trainer(attempt).fit()
         except BaseException as error:
             errors.append(error)

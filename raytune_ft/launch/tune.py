@@ -72,7 +72,7 @@ def search(session: Session, plan: SweepPlan, queue: TrialQueue) -> None:
 
 
 class _KeptInTheLedger:
-    """Tune pickles its parts to restore them later. We start afresh from the ledger, which is all the state there is."""
+    """Tune pickles its parts to restore them later. We start afresh from the ledger, which holds all the state."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
