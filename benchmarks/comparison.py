@@ -47,19 +47,23 @@ class Store:
         return self.get(trial.side, asdict(trial), measure)
 
 
-def compare(ours: Trial, store: Store) -> Result:
+def compare(ours: Trial, store: Store, peer_micro_batches: list[int] | None = None, quick: bool = False) -> Result:
+    """`peer_micro_batches` takes the place of the search. `quick` counts no FLOP, and gives our head one step."""
     workload = ours.workload
     # A GPU's first step is mostly set-up, so there the second is the one to go by.
-    tried = _search(replace(ours, side="peer", steps=min(ours.steps, 1 + store.machine["cuda"])), store)
-    best = min(tried, key=_step_time)["settings"]
+    probe = replace(ours, side="peer", steps=min(ours.steps, 1 + store.machine["cuda"]))
+    given = [ours.settings | {MICRO: size} for size in peer_micro_batches or ()]
+    if len(given) == 1 or workload.batch == 1:
+        tried, best = [], (given or [ours.settings])[0]
+    else:
+        tried = [store.run(replace(probe, settings=settings)) for settings in given] or _search(probe, store)
+        best = min(tried, key=_step_time)["settings"]
     sides = {"peer": store.run(replace(ours, side="peer", settings=best)), "ours": store.run(ours)}
     if "failed" in sides["peer"]:
         raise RunError(f"the peer could not run {workload.title}: {sides['peer']['failed']}")
-    if workload.kind != "drive":
-        sides["head"] = store.run(replace(ours, side="head", settings=best))
-    if workload.kind == "grpo" and workload.data == "rover":
-        defaults = {MICRO: workload.batch, "activation_checkpointing": True}
-        sides["defaults"] = store.run(replace(ours, side="peer", settings=defaults, steps=1))
+    if workload.kind != "drive" and workload.data != "text":  # with nothing to share, the head is all that we add
+        steps = probe.steps if quick else ours.steps
+        sides["head"] = store.run(replace(ours, side="head", settings=best, steps=steps))
     # Continuous batching draws other random numbers, so then a plain first step stands in for the comparison.
     witness = sides["peer"]
     if best.get(CONTINUOUS):
@@ -67,7 +71,7 @@ def compare(ours: Trial, store: Store) -> Result:
     tolerance = 2e-3 if store.machine["dtype"] == "float32" else 5e-2
     return sides | {
         "tried": tried,
-        "first_step_flop": store.run(replace(ours, steps=1, count_flop=True))["flop"],
+        "first_step_flop": None if quick else store.run(replace(ours, steps=1, count_flop=True))["flop"],
         "differences": differences(sides["ours"]["logs"], witness["logs"], workload.compared, tolerance),
     }
 

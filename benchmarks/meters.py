@@ -64,7 +64,7 @@ class MatmulCounter(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__
         result = function(*args, **kwargs or {})
-        if name in ("mm", "bmm", "matmul", "linear"):
+        if name in ("mm", "bmm", "matmul", "linear", "_linear_pointwise"):
             self.flop += 2 * result.numel() * args[0].shape[-1]
         elif name in ("addmm", "addmm_", "baddbmm", "baddbmm_"):
             self.flop += 2 * result.numel() * args[1].shape[-1]

@@ -26,6 +26,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=3, help="timed steps on each side; in driving, turns")
     parser.add_argument("--scale", type=int, default=1, help="multiplies every batch, to fill a GPU")
+    parser.add_argument(
+        "--peer-micro-batch", type=int, action="append", metavar="N", help="try this (repeatable) and search no further"
+    )
+    parser.add_argument("--quick", action="store_true", help="count no FLOP, and run the peer with our head once")
     for name, shipped in DATA_FILES.items():
         users = ", ".join(key for key, workload in WORKLOADS.items() if workload.data == name)
         parser.add_argument(f"--{name}", type=Path, default=shipped, metavar="FILE", help=f"data for {users}")
@@ -71,8 +75,11 @@ def _run_workload(name: str, options: argparse.Namespace, store: Store) -> Resul
     rows = in_own_process(load_rows, workload, options.model, getattr(options, workload.data, None), options.steps)
     lora = str(warm_adapter(options.model, workload.warm_up)) if workload.warm_up else workload.lora
     settings = {MICRO: workload.batch, "activation_checkpointing": False}
-    result = compare(Trial(workload, options.model, lora, rows, "ours", settings, options.steps), store)
-    result |= store.get("ours", name, lambda: {"matmul_peak": in_own_process(_meter, "matmul_peak")})
+    if any(size < 1 or workload.batch % size for size in options.peer_micro_batch or ()):
+        raise InputError(f"--peer-micro-batch must divide {name}'s batch of {workload.batch}")
+    ours = Trial(workload, options.model, lora, rows, "ours", settings, options.steps)
+    result = compare(ours, store, options.peer_micro_batch, options.quick)
+    result |= store.get("ours", "peak", lambda: {"matmul_peak": in_own_process(_meter, "matmul_peak")})
     write_json(options.out / f"{name}.json", result | {"machine": store.machine, "model": options.model})
     return result
 

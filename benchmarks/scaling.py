@@ -5,7 +5,7 @@ from typing import Any
 ANSWER = 32
 LAYERS = 6  # all layers cost the same, and a few keep plain rows of 4,096 tokens within memory
 # Rows, tokens in a row, whether prefixes are shared. The rows have all but their last ANSWER tokens in common.
-POINTS = [(8, 256, False), (8, 256, True), (80, 256, True), (1, 4096, False), (8, 4096, True), (80, 4096, True)]
+POINTS = [(8, 256, False), (8, 256, True), (80, 256, True), (1, 4096, False), (8, 4096, True)]
 
 
 def measure_point(name: str, rows: int, length: int, shared: bool) -> dict[str, Any]:

@@ -34,7 +34,8 @@ class Workload:
     compared: tuple[str, ...] = ("loss", "grad_norm")
 
 
-_SAMPLED = ("loss", "grad_norm", "reward", "entropy", "completions/mean_length")
+# Not the entropy: TRL logs a mean of micro-batch means, which changes with the micro-batch size.
+_SAMPLED = ("loss", "grad_norm", "reward", "completions/mean_length")
 WORKLOADS = {
     # The sloppy driver's adapter gives a prompt several answers. The rule's would give one, which would flatter us.
     "grpo-rover": Workload(
@@ -53,17 +54,17 @@ WORKLOADS = {
         1.5,
         "prompts",
         8,
-        {"num_generations": 8, "max_completion_length": 256, "learning_rate": 5e-6},
+        {"num_generations": 8, "max_completion_length": 128, "learning_rate": 5e-6},
         compared=_SAMPLED,
     ),
     "drive": Workload("Driving", "drive", 4.0, "rover", 24, warm_up="rule", compared=("answers",)),
     "sft-rover": Workload("SFT, rover", "sft", 2.5, "rover", 8, {"learning_rate": 2e-4}),
-    "dpo": Workload("DPO", "dpo", 1.4, "pairs", 2, {"learning_rate": 5e-6}),
+    "dpo": Workload("DPO", "dpo", 1.4, "pairs", 1, {"learning_rate": 5e-6}),
     # TRL's likelihood term counts the prompt and ours doesn't, so only the other term can agree, and only while the
     # weights do: hence no learning rate.
-    "orpo": Workload("ORPO", "orpo", 1.4, "pairs", 2, {"learning_rate": 0.0}, compared=("log_odds_ratio",)),
-    "sft": Workload("SFT, instructions", "sft", 1.1, "instructions", 8, {"learning_rate": 2e-4}),
-    "cpt": Workload("CPT, every weight", "sft", 0.97, "text", 2, {"learning_rate": 2e-5}, lora=None),
+    "orpo": Workload("ORPO", "orpo", 1.4, "pairs", 1, {"learning_rate": 0.0}, compared=("log_odds_ratio",)),
+    "sft": Workload("SFT, instructions", "sft", 1.1, "instructions", 4, {"learning_rate": 2e-4}),
+    "cpt": Workload("CPT, every weight", "sft", 0.97, "text", 1, {"learning_rate": 2e-5}, lora=None),
 }
 
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 from benchmarks.comparison import MICRO, compare, differences
 from benchmarks.report import ratio
@@ -17,7 +18,8 @@ class InProcess:
 def test_the_sides_of_a_comparison_agree(tmp_path):
     rows = [{"prompt_ids": [5, 6, 7, n], "chosen_ids": [8, n, 2], "rejected_ids": [9, 2]} for n in range(10, 14)]
     settings = {MICRO: 2, "activation_checkpointing": False}
-    trial = Trial(WORKLOADS["orpo"], str(save_tiny(tmp_path)), WORKLOADS["orpo"].lora, rows, "ours", settings, 2)
+    workload = replace(WORKLOADS["orpo"], batch=2)
+    trial = Trial(workload, str(save_tiny(tmp_path)), workload.lora, rows, "ours", settings, 2)
     result = compare(trial, InProcess())
     assert result["differences"] == []
     assert [each["settings"][MICRO] for each in result["tried"]] == [2, 1]
