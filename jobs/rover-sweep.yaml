@@ -8,7 +8,7 @@ stages:
   warmup:
     kind: sft
     data: {env: rover, episodes: 60, driver: sloppy} # it seldom steers, which leaves GRPO something to learn
-    train: {learning_rate: 1e-3, max_steps: 24, batch_size: 8, micro_tokens: 3000}
+    train: {learning_rate: 1e-3, max_steps: 16, batch_size: 8, micro_tokens: 1500}
 
   drive:
     kind: grpo
@@ -27,7 +27,7 @@ stages:
     validation: {episodes: 6, per_episode: 3} # held-out states: cheap enough for early stopping
     eval: {env: {use: rover, tasks: [easy]}, episodes: 4, patience: 8}
 
-  ship: {kind: export, gguf: q8_0}
+  ship: {kind: export, gguf: q8_0, verify_prompts: 4}
 
 sweep:
   stage: drive

@@ -8,7 +8,7 @@ stages:
   warmup:
     kind: sft
     data: {env: rover, episodes: 60}
-    train: {learning_rate: 1e-3, max_steps: 24, batch_size: 8, micro_tokens: 3000}
+    train: {learning_rate: 1e-3, max_steps: 24, batch_size: 8, micro_tokens: 1500}
     eval: {env: rover, episodes: 2}
 
   drive:
@@ -28,4 +28,4 @@ stages:
       micro_tokens: 5000
     eval: {env: rover, episodes: 2}
 
-  ship: {kind: export, gguf: q8_0}
+  ship: {kind: export, gguf: q8_0, verify_prompts: 4}

@@ -35,6 +35,9 @@ def main() -> None:
     except (InputError, RunError) as error:
         say(err, "error", "bold red", str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        say(err, "error", "bold red", f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)
     except Interrupted as stop:
         with suppress(OSError):  # after SIGHUP there may be no terminal
             say(err, "interrupted", "yellow", "run the same command to continue")

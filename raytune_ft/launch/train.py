@@ -17,7 +17,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 from raytune_ft.launch.actors import Pools
 from raytune_ft.launch.placement import Placement
-from raytune_ft.launch.worker import Attempt
+from raytune_ft.launch.worker import Attempt, release_workers
 from raytune_ft.stages.base import Stage, StageTask
 from raytune_ft.stages.failures import MEMORY_ADVICE
 
@@ -84,6 +84,8 @@ def _try_once(attempt: Attempt, should_stop: Callable[[], bool]) -> tuple[BaseEx
             attempt.request_stop()
         thread.join(_TICK_SECONDS)
     failure = attempt.failure()
+    if errors:
+        release_workers(attempt.task.folder.path)
     shutil.rmtree(attempt.folder, ignore_errors=True)
     return next(iter(errors), None), failure
 
@@ -114,7 +116,7 @@ def _trainer(attempt: Attempt) -> DataParallelTrainer:
 def _without_idle_helpers(trainer: DataParallelTrainer) -> DataParallelTrainer:
     """Each would cost a process. We give Ray no data sets, and the cleaner waits 12 s for a dashboard to answer.
 
-    Nothing is left to clean: a stage is stopped by asking its workers, and Ray frees a job's resources when it ends.
+    `release_workers` does the cleaner's job.
     """
     idle = (DatasetsCallback, PlacementGroupCleanerCallback)
     callbacks = [callback for callback in trainer._create_default_callbacks() if not isinstance(callback, idle)]

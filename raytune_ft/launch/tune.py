@@ -17,6 +17,7 @@ from ray.tune.search import Searcher
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.launch.session import Session
 from raytune_ft.launch.trial import TrialRunner
+from raytune_ft.launch.worker import release_workers
 from raytune_ft.pipeline.status import sweep_status
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
@@ -116,6 +117,8 @@ class _Trials(_KeptInTheLedger, Searcher):
         with self.lock:
             trial = self.running.pop(trial_id)
             outcome = result if result and "state" in result else {"state": "failed", "note": "its driver died"}
+            if outcome is not result:
+                release_workers(self.queue.folder(trial).path)
             state, out_of_time = outcome["state"], False
             if state == "stopped" and trial.number not in self._rejected:
                 state, out_of_time = ("pending", False) if self._interrupted else ("stopped", True)

@@ -110,8 +110,10 @@ def test_a_run_outlives_ctrl_c_a_killed_worker_and_a_killed_driver(tmp_path, tin
 
     with Command(tmp_path, "run", job, "--out", "run") as command:
         command.wait_until(lambda status: tune(status).get("resumed_from") == 3)
-        [worker] = [process for process in command.processes() if "RayTrainWorker" in " ".join(process.cmdline())]
-        worker.kill()
+        # The worker dies with its controller, and Ray itself would keep their CPUs reserved.
+        [controller] = [process for process in command.processes() if "TrainController" in " ".join(process.cmdline())]
+        controller.kill()
+        command.wait_until(lambda status: tune(status)["phase"] == "starting")
         (tmp_path / "hold-3").unlink()
         command.wait_until(lambda status: tune(status)["steps"] == 5)
         command.process.kill()

@@ -1,0 +1,36 @@
+"""Makes the libraries' import quicker, since every stage's worker pays for it."""
+
+import gc
+import importlib
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+from unittest import mock
+
+
+def import_training_libraries() -> None:
+    """For a fresh worker. The libraries then behave as ever."""
+    if "bitsandbytes" in sys.modules:
+        return
+    gc.disable()  # it would walk the growing heap again and again, and find nothing
+    try:
+        import torch
+
+        # bitsandbytes wraps its kernels in torch.compile on import, which loads the whole compiler.
+        with mock.patch.object(torch, "compile", _at_first_call(torch.compile)):
+            importlib.import_module("bitsandbytes")
+        importlib.import_module("trl.trainer.sft_trainer")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def _at_first_call(compile_now: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_later(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+        if function is None:
+            return lambda given: compile_later(given, **options)
+        compiled = cache(lambda: compile_now(function, **options))
+        return wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
+
+    return compile_later
