@@ -121,12 +121,12 @@ def _in_env(
     from raytune_ft.core.pools import InProcessPool
     from raytune_ft.envs.service import Simulators
     from raytune_ft.envs.settings import EnvEval, EnvSpec
-    from raytune_ft.evaluation.driving import drive
+    from raytune_ft.evaluation.driving import drive, policy_of
     from raytune_ft.pipeline.document import parse_arguments
 
     asked = EnvEval(env=parse_arguments(EnvSpec, "--env", env, settings), episodes=episodes)
     with answerer as answer:
-        return drive(lambda prompts: answer(prompts, asked.max_answer_tokens), InProcessPool(Simulators), asked)
+        return drive(policy_of(answer, asked), InProcessPool(Simulators), asked)
 
 
 def _on_data(

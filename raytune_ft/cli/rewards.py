@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from raytune_ft.cli.jobs import AsJson
 from raytune_ft.cli.output import harmless, out, print_json
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.pools import InProcessPool
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from raytune_ft.stages.grpo import GrpoStage
 
 app = typer.Typer(help="Try rewards out, without training.", no_args_is_help=True)
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
 @app.command()
@@ -35,13 +35,14 @@ def score(
     from raytune_ft.data.rows import read_rows
     from raytune_ft.data.sources import as_sources
     from raytune_ft.envs.settings import EnvSpec
-    from raytune_ft.pipeline.document import parse_override
+    from raytune_ft.pipeline.document import parse_arguments
     from raytune_ft.rewards.service import Scorers, as_text, row_checker, score_groups
     from raytune_ft.rewards.settings import RewardSpec
 
-    given = {".".join(keys): value for keys, value in map(parse_override, options or ())}
-    rewards = {name: _validated(RewardSpec, given | {"use": name})}
-    environment = _validated(EnvSpec, env or "rover") if env or rewards[name].needs_env else None
+    rewards = {name: parse_arguments(RewardSpec, "the reward", {"use": name}, options or ())}
+    environment = (
+        parse_arguments(EnvSpec, "--env", {"use": env or "rover"}, ()) if env or rewards[name].needs_env else None
+    )
     with _prints_to_stderr():
         check, rows = row_checker(rewards, environment), []
         for row in read_rows(as_sources(file)):
@@ -146,17 +147,6 @@ def _show(stage: str, result: "Audit") -> None:
 def _prints_to_stderr() -> AbstractContextManager[Any]:
     """A user's reward may print, and standard output is for the results."""
     return redirect_stdout(sys.stderr)
-
-
-def _validated(settings: Any, given: Any) -> Any:
-    from pydantic import ValidationError
-
-    try:
-        return settings.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = "".join(f"{key}: " for key in problem["loc"])
-        raise InputError(where + problem["msg"].removeprefix("Value error, ")) from None
 
 
 def _token_ids(row: dict[str, Any]) -> list[int] | None:

@@ -44,6 +44,18 @@ class _Drive:
             self.cut_short = "max_steps"
 
 
+def policy_of(
+    answer: Callable[[Any, int], list[str]], settings: EnvEval, on_turn: Callable[[], None] = lambda: None
+) -> Policy:
+    """From an Answerer. `on_turn` may raise, to stop a long evaluation."""
+
+    def policy(prompts: list[Messages]) -> list[str]:
+        on_turn()
+        return answer(prompts, settings.max_answer_tokens)
+
+    return policy
+
+
 def drive(policy: Policy, pool: Pool, settings: EnvEval, fresh: bool = False) -> dict[str, Any]:
     """An episode that is cut short still runs to its end and gets its real score, but with no more actions."""
     [description] = pool.submit("describe", [settings.env]).result()

@@ -116,7 +116,9 @@ class _Trials(_KeptInTheLedger, Searcher):
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         with self.lock:
             trial = self.running.pop(trial_id)
-            outcome = result if result and "state" in result else {"state": "failed", "note": "its driver died"}
+            outcome: dict[str, Any] = (
+                result if result and "state" in result else {"state": "failed", "note": "its driver died"}
+            )
             if outcome is not result:
                 release_workers(self.queue.folder(trial).path)
             state, out_of_time = outcome["state"], False

@@ -7,7 +7,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.stages.folder import StageFolder
 
-_UNTIL_KNOWN = {"steps": 0, "fast_path": None, "model": None, "log": None, "metrics": {}, "gguf": None}
+_UNTIL_KNOWN: dict[str, Any] = {"steps": 0, "fast_path": None, "model": None, "log": None, "metrics": {}, "gguf": None}
 
 
 def run_status(store: RunStore) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class LabelledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args or not kwargs.get("fused_lm_head") or any(kwargs.get(name) is not None for name in _LEFT_TO_TRL):
             return self.plain(*args, **kwargs)
-        inputs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"} | {"use_cache": False}
+        inputs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"}
+        inputs["use_cache"] = False
         labels, count = inputs.pop("labels"), inputs.pop("num_items_in_batch", None)
         targets = nn.functional.pad(labels[:, 1:], (0, 1), value=_IGNORED)
         wanted = targets != _IGNORED

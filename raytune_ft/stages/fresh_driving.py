@@ -13,8 +13,8 @@ class FreshDriving(Stage):
     rendering: Rendering
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        from raytune_ft.evaluation.answering import ModelAnswerer, Prompt
-        from raytune_ft.evaluation.driving import drive
+        from raytune_ft.evaluation.answering import ModelAnswerer
+        from raytune_ft.evaluation.driving import drive, policy_of
         from raytune_ft.models.devices import Device
         from raytune_ft.models.loading import load_model
         from raytune_ft.models.tokenizers import load_tokenizer
@@ -23,11 +23,7 @@ class FreshDriving(Stage):
         answer = ModelAnswerer(
             load_model(task.start, device), load_tokenizer(task.source), self.rendering, fast=task.fast
         )
-
-        def policy(prompts: list[Prompt]) -> list[str]:
-            context.stop_if_requested()
-            return answer(prompts, self.eval.max_answer_tokens)
-
+        policy = policy_of(answer, self.eval, context.stop_if_requested)
         context.report(phase="driving")
         with device.autocast():
             return {"driving": drive(policy, context.simulators, self.eval, fresh=True)}

@@ -40,7 +40,7 @@ class GrpoStage(TrainingStage):
         if given.get("env") is None:
             data = given.get("data")
             return given | {"env": data["env"]} if isinstance(data, dict) and "env" in data else given
-        filled = {"data": {}} | given
+        filled: dict[str, Any] = {"data": {}} | given
         for key in ("data", "validation"):
             if isinstance(filled.get(key), dict) and "path" not in filled[key]:
                 filled[key] = {"env": given["env"]} | filled[key]

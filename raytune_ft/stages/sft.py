@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from raytune_ft.stages.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
 
 if TYPE_CHECKING:
+    from raytune_ft.data.prepare import Kind
     from raytune_ft.evaluation.figures import RowFigures
     from raytune_ft.stages.training.schedule import Schedule
 
 
 class SftStage(TrainingStage):
-    data_kind = "sft"
+    data_kind: ClassVar[Kind] = "sft"
     config_name = "SFTConfig"
     takes_env_rows = True
 

@@ -11,7 +11,7 @@ RATE = "stages.tune.train.learning_rate"
 
 def sweep_job(folder, model, rates, **settings):
     rows = write_rows(folder / "rows.jsonl", sums(16))
-    train = {"max_steps": 240, "batch_size": 2, "learning_rate": 1e-3}
+    train = {"max_steps": 240, "batch_size": 2, "learning_rate": 1e-4}
     stages = {
         "tune": {
             "kind": "sft",
@@ -32,7 +32,7 @@ def sweep_job(folder, model, rates, **settings):
 
 
 def test_a_sweep_stops_poor_trials_outlives_bad_ones_and_goes_on_after_a_signal(tmp_path, tiny_llama):
-    job = sweep_job(tmp_path, tiny_llama, [1e-7, 1e30, 1e-2], resources={"device": "cpu"})
+    job = sweep_job(tmp_path, tiny_llama, [1e-7, 1e30, 1e-3], resources={"device": "cpu"})
 
     def trials(status):
         return {trial["params"][RATE]: trial for trial in status.get("sweep", {}).get("trials", [])}
@@ -43,16 +43,16 @@ def test_a_sweep_stops_poor_trials_outlives_bad_ones_and_goes_on_after_a_signal(
         command.process.send_signal(signal.SIGTERM)
         command.finish(143)
     before = trials(Command(tmp_path, "status", "run", "--json").json())
-    assert [before[rate]["state"] for rate in (1e-3, 1e-7, 1e30)] == ["done", "stopped", "pending"]
+    assert [before[rate]["state"] for rate in (1e-4, 1e-7, 1e30)] == ["done", "stopped", "pending"]
     assert 60 <= before[1e-7]["steps"] < 240
 
     command = Command(tmp_path, "sweep", job, "--out", "run", "sweep.trials=4", "sweep.concurrency=2").finish()
     status = Command(tmp_path, "status", "run", "--json").json()
     after, sweep = trials(status), status["sweep"]
-    assert (after[1e-3], after[1e-7]) == (before[1e-3], before[1e-7])
+    assert (after[1e-4], after[1e-7]) == (before[1e-4], before[1e-7])
     assert (after[1e30]["state"], "diverged" in after[1e30]["note"]) == ("failed", True)
-    assert sweep["best"] == after[1e-2]
-    assert sweep["best"]["value"] < after[1e-3]["value"]
+    assert sweep["best"] == after[1e-3]
+    assert sweep["best"]["value"] < after[1e-4]["value"]
     found = sweep["confirmation"]
     assert found["low"] < sweep["confirmed"] < found["high"]
     assert sweep["confirmed"] != sweep["best"]["value"]
@@ -60,7 +60,7 @@ def test_a_sweep_stops_poor_trials_outlives_bad_ones_and_goes_on_after_a_signal(
     assert status["stages"]["count"]["metrics"]["start"] == f"{sweep['best']['folder']}/model"
     assert [str(path.parent) for path in tmp_path.glob("run/stages/*/checkpoints")] == [sweep["best"]["folder"]]
     with (tmp_path / "run/trials.csv").open() as table:
-        assert [float(row[RATE]) for row in csv.DictReader(table)] == [1e-2, 1e-3, 1e-7, 1e30]
+        assert [float(row[RATE]) for row in csv.DictReader(table)] == [1e-3, 1e-4, 1e-7, 1e30]
     assert Command(tmp_path, "run", "run/best.yaml", "--out", "run").finish().err.count("already done") == 2
 
 

@@ -59,7 +59,7 @@ def test_score_passes_columns_to_a_users_function_and_keeps_its_prints_apart(wri
         ("length", {"completions": "1"}, r"line 2: .*did you mean 'completions'"),
         ("length", {"completion": 1}, r"line 2: a completion should be text"),
         ("lenght", {}, "did you mean 'length'"),
-        ("regex", {}, "pattern: Field required"),
+        ("regex", {}, "pattern: is required"),
     ],
 )
 def test_score_names_what_is_wrong(write, name, row, message):

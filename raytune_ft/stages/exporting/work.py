@@ -87,7 +87,7 @@ class Export:
             self.on_phase("pushing")
             record["pushed"] = hub.upload(settings.push, self.out)
         paths = {key: self.out / place for key, place in places.items()}
-        return paths | record | {"warnings": report["problems"] + self._warnings}
+        return paths | record | {"warnings": [*report["problems"], *self._warnings]}
 
     def _write_merged(self, folder: Path, tokenizer: Any) -> dict[str, Any]:
         """Returns its generation config, in which every token that ends an answer is named."""

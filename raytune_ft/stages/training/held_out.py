@@ -12,8 +12,8 @@ import torch
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import append_row, read_json, read_rows, write_json
-from raytune_ft.evaluation.answering import ModelAnswerer, Prompt
-from raytune_ft.evaluation.driving import drive
+from raytune_ft.evaluation.answering import ModelAnswerer
+from raytune_ft.evaluation.driving import drive, policy_of
 from raytune_ft.evaluation.figures import RowFigures, means
 from raytune_ft.models.devices import Device
 from raytune_ft.stages.training import ranks
@@ -98,11 +98,7 @@ class HeldOut:
         with self._aside():
             rendering = self._stage.rendering(self._task.seed)
             answer = ModelAnswerer(self._parts.model, self._parts.tokenizer, rendering, fast=self._task.fast)
-
-            def policy(prompts: list[Prompt]) -> list[str]:
-                self._stop_if_requested()
-                return answer(prompts, episodes.max_answer_tokens)
-
+            policy = policy_of(answer, episodes, self._stop_if_requested)
             return drive(policy, self._context.simulators, episodes)
 
     def _remember(self, model_key: str, driving: dict[str, Any] | None) -> None:

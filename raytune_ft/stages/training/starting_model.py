@@ -51,6 +51,7 @@ def _merged(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Devic
     quantize = "nf4" if stage.lora and is_quantized(task.start) else None
     with FileLock(task.folder.path / ".merging"):
         if not folder.exists():
-            base = "original" if quantize else "dequantized"
-            merge_to_folder(task.start, folder, dtype, tokenizer=tokenizer, qlora_base=base)
+            merge_to_folder(
+                task.start, folder, dtype, tokenizer=tokenizer, qlora_base="original" if quantize else "dequantized"
+            )
     return task.start.at(folder).model_copy(update={"quantize": quantize})
