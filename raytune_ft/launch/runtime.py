@@ -34,6 +34,7 @@ _FOR_A_PRIVATE_RAY = {
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
 _LONGEST_SCRATCH_PARENT = 20  # Ray's socket paths must fit in 107 bytes
+_STARTS = 3
 _token = secrets.token_hex(32)  # Ray reads the token once in a process; given none, it writes one into the user's home
 
 
@@ -58,17 +59,7 @@ class Runtime:
         self._replaced = {name: os.environ.get(name) for name in settings}
         os.environ.update(settings)
         if self.is_private:
-            short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT
-            scratch = tempfile.mkdtemp(prefix="rft-", dir=None if short else "/tmp")
-            with self._log.open("a") as log:
-                self._host = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "raytune_ft.launch.host", scratch],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    text=True,
-                    start_new_session=True,
-                )
+            self._start_host()
         return self
 
     def connect(self) -> None:
@@ -76,9 +67,7 @@ class Runtime:
 
         from raytune_ft.launch.signals import handlers_kept
 
-        address = self._address
-        if self._host and self._host.stdout and not (address := self._host.stdout.readline().strip()):
-            raise RunError(f"Ray did not start; the reason is in {self._log}")
+        address = self._private_address() if self.is_private else self._address
         try:
             with handlers_kept():
                 ray.init(address=address, logging_level=logging.WARNING)
@@ -99,3 +88,28 @@ class Runtime:
             for name, value in self._replaced.items():
                 os.environ.pop(name, None)
                 os.environ.update({} if value is None else {name: value})
+
+    def _start_host(self) -> None:
+        short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT
+        scratch = tempfile.mkdtemp(prefix="rft-", dir=None if short else "/tmp")
+        with self._log.open("a") as log:
+            self._host = subprocess.Popen(
+                [sys.executable, "-P", "-m", "raytune_ft.launch.host", scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+            )
+
+    def _private_address(self) -> str:
+        """On a busy machine Ray's parts can give up waiting for each other, after times that can't be set."""
+        for attempt in range(_STARTS):
+            if attempt:
+                self._start_host()
+            assert self._host and self._host.stdout
+            if address := self._host.stdout.readline().strip():
+                return str(address)
+            self._host.communicate()
+        self._host = None
+        raise RunError(f"Ray did not start in {_STARTS} attempts; the reason is in {self._log}")

@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
+from raytune_ft.cli.main import main
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 from raytune_ft.core.files import write_json
 from raytune_ft.data.chat import render_prompt
@@ -183,6 +184,15 @@ def test_a_faulty_merge_fails_unless_told_to_warn(adapter, tmp_path, monkeypatch
     result = export(adapter, tmp_path, verify="warn")
     assert not result["verified"] and "merged model strays" in result["warnings"][0]
     assert export(adapter, tmp_path, verify=False)["verification"] == "not verified: verification is off"
+
+
+def test_a_failed_export_is_exit_1(adapter, tmp_path, monkeypatch):
+    nothing_merged(monkeypatch)
+    monkeypatch.setattr("sys.argv", ["raytune-ft", "export", str(adapter), "--out", str(tmp_path / "out")])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert ended.value.code == 1
+    assert "merged model strays" in (tmp_path / "out/verification.json").read_text()
 
 
 def test_an_adapter_that_rounding_would_swamp_gets_a_warning(base, tmp_path):
