@@ -7,26 +7,46 @@ however the driver ends, so even a killed driver leaves nothing behind.
 import os
 import shutil
 import sys
+import threading
+import traceback
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import psutil
 
 _OBJECT_STORE_BYTES = 200 << 20  # only prompts and rewards pass through it
+_ERROR_CHARACTERS = 2000
 
 
 def main() -> None:
-    scratch = sys.argv[1]
+    scratch = Path(sys.argv[1])
     to_driver = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    try:
-        print(_start_ray(scratch), file=to_driver, flush=True)
+    started = threading.Event()
+
+    def end_with_the_pipe() -> None:
+        """In a thread, since Ray's start can hang where its raylet has died."""
         sys.stdin.read()
-    finally:
+        if not started.is_set():
+            for file in scratch.glob("session_latest/logs/*.err"):
+                sys.stderr.write(file.read_text(errors="replace")[:_ERROR_CHARACTERS])
         _end_all_that_we_started()
         shutil.rmtree(scratch, ignore_errors=True)
         sys.stderr.flush()
-    os._exit(0)  # Ray's own exit hooks would wait for the processes that are gone
+        os._exit(0)  # Ray's own exit hooks would wait for the processes that are gone
+
+    watcher = threading.Thread(target=end_with_the_pipe)
+    watcher.start()
+    address = ""
+    try:
+        address = _start_ray(str(scratch))
+        started.set()
+    except Exception:
+        traceback.print_exc()
+    with suppress(OSError):
+        print(address, file=to_driver, flush=True)
+    watcher.join()
 
 
 def _start_ray(scratch: str) -> str:

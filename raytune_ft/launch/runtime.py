@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import select
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,7 @@ _FOR_A_PRIVATE_RAY = {
 }
 _LONGEST_SCRATCH_PARENT = 20  # Ray's socket paths must fit in 107 bytes
 _STARTS = 3
+_START_SECONDS = 90
 _token = secrets.token_hex(32)  # Ray reads the token once in a process; given none, it writes one into the user's home
 
 
@@ -108,7 +110,8 @@ class Runtime:
             if attempt:
                 self._start_host()
             assert self._host and self._host.stdout
-            if address := self._host.stdout.readline().strip():
+            answered, _, _ = select.select([self._host.stdout], [], [], _START_SECONDS)
+            if answered and (address := self._host.stdout.readline().strip()):
                 return str(address)
             self._host.communicate()
         self._host = None
