@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +17,15 @@ from raytune_ft.rewards.service import Scorers
 
 logger = logging.getLogger(__name__)
 _ATTEMPTS = 3
+_RESTART_SECONDS = 300
 _waiting = ThreadPoolExecutor(max_workers=8, thread_name_prefix="actor-pool")
 
 
 class _Host:
     def __init__(self, make_service: Callable[[], Any]) -> None:
         self._service = make_service()
+
+    def ready(self) -> None: ...
 
     def call(self, method: str, items: list[Any]) -> list[Any] | InputError | RunError:
         try:
@@ -68,8 +72,10 @@ class ActorPool:
                 return list(answer)
             logger.warning("one of the %s %s; attempt %d of %d", self.name, cause, attempt, _ATTEMPTS)
             if attempt < _ATTEMPTS:
-                # One retry inside Ray waits out the restart, during which a plain call would fail at once.
-                pending = actor.call.options(max_task_retries=1).remote(method, items)
+                # While it restarts, a call fails at once; only a harmless one may be repeated without limit.
+                with suppress(ray.exceptions.RayError):
+                    ray.get(actor.ready.options(max_task_retries=-1).remote(), timeout=_RESTART_SECONDS)
+                pending = actor.call.remote(method, items)
         raise RunError(f"one of the {self.name} {cause}, {_ATTEMPTS} times on the same work")
 
 

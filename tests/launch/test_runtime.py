@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # The first raylet is killed as soon as it appears, as when it gives up on a starved machine.
 DRIVER = """
 import pathlib, psutil, time
@@ -28,9 +30,57 @@ print(len(psutil.Process().children(recursive=True)))
 """
 
 
-def test_a_ray_that_hangs_at_its_start_is_started_again(tmp_path, monkeypatch):
+ACTORS = """
+import os, pathlib, time, ray
+from raytune_ft.core.errors import RunError
+from raytune_ft.launch.actors import ActorPool
+from raytune_ft.launch.runtime import Runtime
+
+class Flaky:
+    def double(self, items):
+        for fault in ("die", "hang"):
+            if (flag := pathlib.Path(fault)).exists():
+                flag.unlink()
+                os._exit(1) if fault == "die" else time.sleep(600)
+        return [2 * item for item in items]
+
+    def crash(self, items):
+        os._exit(1)
+
+with Runtime(pathlib.Path("log")) as private:
+    private.connect()
+    pool = ActorPool.start("scorers", Flaky, size=2, timeout=3)
+    ray.get([actor.ready.remote() for actor in pool.actors])
+    print(pool.submit("double", [1, 2, 3]).result())
+    for fault in ("die", "hang"):
+        pathlib.Path(fault).touch()
+        print(pool.submit("double", [4]).result())
+    try:
+        pool.submit("crash", [1]).result()
+    except RunError as error:
+        print(error)
+"""
+
+
+@pytest.fixture
+def printed_by(tmp_path, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # keeps any Ray from asking for cloud metadata
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    ended = subprocess.run([sys.executable, "-c", DRIVER], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert ended.stdout.split() == ["0", "42", "0"], ended.stderr
+
+    def printed_by(script):
+        ended = subprocess.run(
+            [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=600
+        )
+        assert ended.returncode == 0, ended.stderr
+        return [line for line in ended.stdout.splitlines() if not line.startswith(("(", "\x1b"))]
+
+    return printed_by
+
+
+def test_a_ray_that_hangs_at_its_start_is_started_again(printed_by):
+    assert printed_by(DRIVER) == ["0 42", "0"]
+
+
+def test_an_actor_that_dies_or_hangs_is_replaced_and_no_result_is_made_up(printed_by):
+    assert printed_by(ACTORS) == ["[2, 4, 6]", "[8]", "[8]", "one of the scorers died, 3 times on the same work"]
