@@ -22,7 +22,8 @@ def trials_table(sweep: Mapping[str, Any], title: str | None = None) -> Table:
     paths = list(trials[0]["params"]) if trials else []
     order = "highest" if sweep["maximize"] else "lowest"
     title = title or f"Trials of {sweep['stage']}, {order} {sweep['metric']} first"
-    figures = [*_short_names(paths), "steps", "at rung", sweep["metric"].removeprefix("eval."), "time"]
+    headings = [name.replace(".", " ") for name in _short_names(paths)]  # so that they wrap between words
+    figures = [*headings, "steps", "at rung", sweep["metric"].removeprefix("eval."), "time"]
     table = new_table(title, ["trial", "state"], figures)
     for trial in trials:
         state = trial.get("phase") if trial["state"] == "running" else None

@@ -70,6 +70,10 @@ class Runtime:
         from raytune_ft.launch.signals import handlers_kept
 
         address = self._private_address() if self.is_private else self._address
+        if self.is_private:
+            # Ray reads its settings on import. Where a plug-in imported it earlier, it would wait for ever, tokenless.
+            ray._raylet.Config.initialize("")
+            ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
         try:
             with handlers_kept():
                 ray.init(address=address, logging_level=logging.WARNING)

@@ -188,7 +188,7 @@ def test_a_faulty_merge_fails_unless_told_to_warn(adapter, tmp_path, monkeypatch
 
 def test_a_failed_export_is_exit_1(adapter, tmp_path, monkeypatch):
     nothing_merged(monkeypatch)
-    monkeypatch.setattr("sys.argv", ["raytune-ft", "export", str(adapter), "--out", str(tmp_path / "out")])
+    monkeypatch.setattr("sys.argv", ["raytune-ft", "export", adapter.path, "--out", str(tmp_path / "out")])
     with pytest.raises(SystemExit) as ended:
         main()
     assert ended.value.code == 1
