@@ -17,6 +17,7 @@ from raytune_ft.core.errors import InputError, RunError, did_you_mean
 from raytune_ft.core.files import write_json
 
 NAMES = [*WORKLOADS, "scaling"]
+_TURNS_A_STEP = 10  # by default 30 turns, in which a good driver finishes its episodes
 _REUSED = {None: set(), "peer": {"peer", "head"}, "all": {"peer", "head", "ours", "scaling"}}
 
 
@@ -24,7 +25,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"all if left out: {', '.join(NAMES)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps on each side; in driving, turns")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps on each side")
     parser.add_argument("--scale", type=int, default=1, help="multiplies every batch, to fill a GPU")
     parser.add_argument(
         "--peer-micro-batch", type=int, action="append", metavar="N", help="try this (repeatable) and search no further"
@@ -77,7 +78,8 @@ def _run_workload(name: str, options: argparse.Namespace, store: Store) -> Resul
     settings = {MICRO: workload.batch, "activation_checkpointing": False}
     if any(size < 1 or workload.batch % size for size in options.peer_micro_batch or ()):
         raise InputError(f"--peer-micro-batch must divide {name}'s batch of {workload.batch}")
-    ours = Trial(workload, options.model, lora, rows, "ours", settings, options.steps)
+    steps = options.steps * (_TURNS_A_STEP if workload.kind == "drive" else 1)
+    ours = Trial(workload, options.model, lora, rows, "ours", settings, steps)
     result = compare(ours, store, options.peer_micro_batch, options.quick)
     result |= store.get("ours", "peak", lambda: {"matmul_peak": in_own_process(_meter, "matmul_peak")})
     write_json(options.out / f"{name}.json", result | {"machine": store.machine, "model": options.model})
