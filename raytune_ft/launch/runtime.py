@@ -71,7 +71,9 @@ class Runtime:
 
         address = self._private_address() if self.is_private else self._address
         if self.is_private:
-            # Ray reads its settings on import. Where a plug-in imported it earlier, it would wait for ever, tokenless.
+            # Ray reads its settings on import. Where a plug-in imported it earlier, it would wait for ever: tokenless,
+            # and at the machine's outward address, where nothing listens.
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
             ray._raylet.Config.initialize("")
             ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
         try:

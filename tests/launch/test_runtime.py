@@ -66,11 +66,13 @@ with Runtime(pathlib.Path("log")) as private:
 def printed_by(tmp_path, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # keeps any Ray from asking for cloud metadata
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    # As in a user's shell. The scripts import Ray first, as a plug-in may.
+    for name in ("RAY_ADDRESS", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+        monkeypatch.delenv(name, raising=False)
 
     def printed_by(script):
         ended = subprocess.run(
-            [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=600
+            [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=180
         )
         assert ended.returncode == 0, ended.stderr
         return [line for line in ended.stdout.splitlines() if not line.startswith(("(", "\x1b"))]
