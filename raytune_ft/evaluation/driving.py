@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +16,7 @@ from raytune_ft.envs.service import Advance, Reached
 from raytune_ft.envs.settings import EnvEval
 
 Policy = Callable[[list[Messages]], list[str]]
+_REPLAYS_PER_TASK = 2
 
 
 @dataclass
@@ -43,6 +45,9 @@ class _Drive:
         elif steps == settings.max_steps:
             self.cut_short = "max_steps"
 
+    def replay(self) -> dict[str, Any]:
+        return {**self.state, "score": self.score, "cut_short": self.cut_short}
+
 
 def policy_of(
     answer: Callable[[Any, int], list[str]], settings: EnvEval, on_turn: Callable[[], None] = lambda: None
@@ -56,28 +61,57 @@ def policy_of(
     return policy
 
 
-def drive(policy: Policy, pool: Pool, settings: EnvEval, fresh: bool = False) -> dict[str, Any]:
-    """An episode that is cut short still runs to its end and gets its real score, but with no more actions."""
+def drive(
+    policy: Policy, pool: Pool, settings: EnvEval, fresh: bool = False, *, replays: bool = False
+) -> dict[str, Any]:
+    """An episode that is cut short still runs to its end and gets its real score, but with no more actions.
+
+    With `replays`, the result keeps the answers of the built-in rover's first episodes, so that they can be drawn.
+    """
     [description] = pool.submit("describe", [settings.env]).result()
     driver = description.choose_driver(settings.driver)
     seeds = (fresh_seeds if fresh else held_out_seeds)(settings.episodes)
     worlds = [(task, seed) for task in description.tasks for seed in seeds]
-
-    def ask_policy(reached: list[Reached]) -> list[str]:
-        answers = policy([each.turn.prompt for each in reached])
-        if len(answers) != len(reached):
-            raise RunError(f"the policy gave {len(answers)} answers to {len(reached)} prompts")
-        return answers
-
-    def ask_driver(reached: list[Reached]) -> list[str]:
-        return [each.suggestion or "" for each in reached]
-
-    result = _figures(_play(ask_policy, pool, settings, worlds))
+    played = {"policy": _play(partial(_ask_policy, policy), pool, settings, worlds)}
+    result = _figures(played["policy"])
     if note := _explain(result["cut_short"], len(worlds), settings):
         result["note"] = note
     if driver:
-        result["scripted"] = {"driver": driver} | _figures(_play(ask_driver, pool, settings, worlds, driver))
+        played["scripted"] = _play(_ask_driver, pool, settings, worlds, driver)
+        result["scripted"] = {"driver": driver} | _figures(played["scripted"])
+    if replays and settings.env.use == "rover" and not settings.env.options.get("url"):  # a server has its own worlds
+        result["replays"] = {
+            who: [each.replay() for each in drives if each.state["seed"] in seeds[:_REPLAYS_PER_TASK]]
+            for who, drives in played.items()
+        }
     return result
+
+
+def drive_once(policy: Policy | None, pool: Pool, settings: EnvEval, task: str, seed: int) -> dict[str, Any]:
+    """One episode, as `drive` would play and keep it. Without a policy, the scripted `settings.driver` plays."""
+    ask = partial(_ask_policy, policy) if policy else _ask_driver
+    [played] = _play(ask, pool, settings, [(task, seed)], None if policy else settings.driver)
+    return played.replay()
+
+
+def without_replays(record: dict[str, Any]) -> dict[str, Any]:
+    """A stage's record for printing: the answers of whole episodes would bury its figures."""
+    return {
+        key: without_replays(value) if isinstance(value, dict) else value
+        for key, value in record.items()
+        if not (key == "replays" and "tasks" in record)
+    }
+
+
+def _ask_policy(policy: Policy, reached: list[Reached]) -> list[str]:
+    answers = policy([each.turn.prompt for each in reached])
+    if len(answers) != len(reached):
+        raise RunError(f"the policy gave {len(answers)} answers to {len(reached)} prompts")
+    return answers
+
+
+def _ask_driver(reached: list[Reached]) -> list[str]:
+    return [each.suggestion or "" for each in reached]
 
 
 def _play(
