@@ -1,14 +1,18 @@
 """The simulators' pool service. Each item says all that its result depends on."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from random import Random
+from typing import TypeVar
 
-from raytune_ft.envs.episodes import Description, Episode, State, describe, map_at_once
+from raytune_ft.core.threads import map_at_once
+from raytune_ft.envs.episodes import Description, Episode, State, describe
 from raytune_ft.envs.interface import Messages, Turn
 from raytune_ft.envs.settings import EnvSpec
 
+Item = TypeVar("Item")
 _OPEN_EPISODES = 1024
 _LONGEST_STRAY = 4
 
@@ -21,6 +25,7 @@ class Advance:
     state: State
     give_up: bool = False  # play on to the end with empty answers
     driver: str | None = None  # also ask what this driver would answer
+    lane: int = 0  # tells apart episodes of one world that are played side by side
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Visit:
 
 class Simulators:
     def __init__(self) -> None:
-        self._open: dict[tuple[str, str, int], Episode] = {}  # only saves replaying
+        self._open: dict[tuple[str, str, int, int], Episode] = {}  # only saves replaying
 
     def describe(self, items: list[EnvSpec]) -> list[Description]:
         return [describe(spec) for spec in items]
@@ -64,9 +69,13 @@ class Simulators:
     def tour(self, items: list[Tour]) -> list[list[Visit]]:
         return map_at_once(_tour, items, max((item.env.concurrency for item in items), default=1))
 
+    def first_prompts(self, items: list[Advance]) -> list[Messages]:
+        """Unlike `advance`, it leaves no episode open."""
+        return map_at_once(_first_prompt, items, max((item.env.concurrency for item in items), default=1))
+
     def _advance(self, item: Advance) -> Reached:
         task, seed, answers = item.state["task"], item.state["seed"], item.state["answers"]
-        key = (item.env.fingerprint(), task, seed)
+        key = (item.env.fingerprint(), task, seed, item.lane)
         episode = self._open.pop(key, None)
         if episode and episode.answers != answers[: len(episode.answers)]:
             episode.close()
@@ -85,24 +94,36 @@ class Simulators:
         return reached
 
 
+def dealt_evenly(visits: Iterable[tuple[str, Item]], rng: Random) -> list[Item]:
+    """Takes visits with their situations. However many are then taken from the front, each situation has its share."""
+    by_situation = defaultdict(list)
+    for situation, visit in visits:
+        by_situation[situation].append(visit)
+    piles = [rng.sample(pile, len(pile)) for pile in by_situation.values()]
+    return [visit for layer in zip_longest(*piles) for visit in layer if visit is not None]
+
+
+def _first_prompt(item: Advance) -> Messages:
+    with Episode.at(item.env, item.state) as episode:
+        return episode.turn.prompt
+
+
 def _tour(item: Tour) -> list[Visit]:
     """Careless steps take the episode off course, but a demonstration is always the driver's own answer."""
     rng = Random(f"tour {item.task} {item.seed}")
-    by_situation: dict[str, list[tuple[int, Messages, str | None]]] = defaultdict(list)
+    visits: list[tuple[str, tuple[int, Messages, str | None]]] = []
     careless: list[str] = []
     with Episode(item.env, item.task, item.seed) as episode:
         while not episode.turn.done:
             demonstration = episode.demonstrate(item.driver, rng) if item.driver else None
-            by_situation[episode.turn.situation].append((len(episode.answers), episode.turn.prompt, demonstration))
+            visits.append((episode.turn.situation, (len(episode.answers), episode.turn.prompt, demonstration)))
             may_stray = not careless and (demonstration is None or rng.random() < item.stray)
             if may_stray and (mistake := episode.stray(rng)) is not None:
                 careless = [mistake] * rng.randint(1, _LONGEST_STRAY)
             if (answer := careless.pop() if careless else demonstration) is None:
                 break  # an environment with no script at all offers its first state only
             episode.step(answer)
-    piles = [rng.sample(pile, len(pile)) for pile in by_situation.values()]
-    dealt = [visit for layer in zip_longest(*piles) for visit in layer if visit]
     return [
         Visit({"task": item.task, "seed": item.seed, "answers": episode.answers[:steps]}, prompt, demonstration)
-        for steps, prompt, demonstration in dealt[: item.keep]
+        for steps, prompt, demonstration in dealt_evenly(visits, rng)[: item.keep]
     ]

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import error_at
 from raytune_ft.envs.settings import EnvData, EnvSpec
-from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
 from raytune_ft.stages.base import StageContext
-from raytune_ft.stages.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
+from raytune_ft.stages.reinforcing.alarms import RewardAlarms
+from raytune_ft.stages.reinforcing.settings import OwnStates, WholeEpisodes
+from raytune_ft.stages.training.stage import Alarms, Merit, TrainerParts, TrainingStage, Validator, ValidatorParts
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -21,11 +25,15 @@ if TYPE_CHECKING:
     from raytune_ft.stages.training.schedule import Ints, Round, Schedule
 
 _PROMPTS_AT_ONCE = 64
+_SOME_OUTCOME = {"episode": {"score": 0.0, "arrived": False, "steps": 1}}
 
 
 class GrpoStage(TrainingStage):
     env: EnvSpec | None = None
     rewards: dict[str, RewardSpec] = Field(min_length=1)
+    own_states: OwnStates | None = None
+    whole_episodes: WholeEpisodes | None = None
+    keep_best: bool = True
 
     data_kind = "prompts"
     config_name = "GRPOConfig"
@@ -57,6 +65,27 @@ class GrpoStage(TrainingStage):
             raise error_at("rewards", "every weight is 0, so nothing could be learned")
         return self
 
+    @model_validator(mode="after")
+    def _can_play(self) -> Self:
+        for key in ("own_states", "whole_episodes"):
+            if getattr(self, key) and self.env is None:
+                raise error_at(key, "needs the stage's `env`, for the policy to play in")
+        uses = {reward.use: name for name, reward in self.rewards.items() if reward.weight}
+        if not self.whole_episodes:
+            for name, reward in self.rewards.items():
+                if reward.use == "episode_score":
+                    raise error_at(("rewards", name), "episode_score needs the stage's `whole_episodes`")
+        elif self.own_states:
+            raise error_at("own_states", "can't stand beside whole_episodes, whose states are all the policy's own")
+        elif self.validation is not None:
+            raise error_at("validation", "scores single answers, which have no outcome; use `eval` with whole_episodes")
+        elif "env_return" in uses:
+            reason = "compares answers to one state, and whole_episodes' groups hold many; use episode_score"
+            raise error_at(("rewards", uses["env_return"]), f"env_return {reason}")
+        elif "episode_score" not in uses and uses.keys() <= BUILT_IN.keys():
+            raise error_at("rewards", "none of these sees how an episode ends; add one with `use: episode_score`")
+        return self
+
     @property
     def generations(self) -> int:
         return self.train.get("num_generations", 8)
@@ -67,7 +96,7 @@ class GrpoStage(TrainingStage):
 
     @property
     def pools(self) -> set[str]:
-        return super().pools | {"scorers"}
+        return super().pools | {"scorers"} | ({"simulators"} if self.own_states or self.whole_episodes else set())
 
     @property
     def has_reference(self) -> bool:
@@ -84,33 +113,56 @@ class GrpoStage(TrainingStage):
         batch, sampled = self.train.rows_per_step(workers), self._sampled_together(workers)
         if sampled % self.generations:
             return f"counts completions, so {sampled} should be a multiple of num_generations ({self.generations})"
+        if self.whole_episodes and sampled % (world := self.generations * self.whole_episodes.steps):
+            return (
+                f"counts steps, so {sampled} should be a multiple of num_generations × whole_episodes.steps ({world})"
+            )
         if sampled % batch:
             return f"the {sampled} completions that are sampled together should be a multiple of the batch ({batch})"
         return super().batch_problem(workers)
 
     def check(self, context: StageContext) -> dict[str, Any]:
         from raytune_ft.models.tokenizers import load_tokenizer
+        from raytune_ft.rewards.env_return import check_state
         from raytune_ft.rewards.service import check_rewards
 
         report = super().check(context)
         prepared = self.prepare(load_tokenizer(context.task.source), context)
         for rows in (prepared.train, prepared.validation):
             if rows is not None:
-                check_rewards(self.rewards, self.env, json.loads(rows[0]["row"]))
+                row = json.loads(rows[0]["row"])
+                if self.whole_episodes and self.env:
+                    check_state(row, self.env)
+                check_rewards(self.rewards, self.env, row | (_SOME_OUTCOME if self.whole_episodes else {}))
+                if self.own_states:  # those rows have no other columns
+                    check_rewards(self.rewards, self.env, {key: row[key] for key in ("prompt", "state") if key in row})
         return report
 
     @property
     def validation_figures(self) -> tuple[str, ...]:
         return tuple(f"rewards.{name}" for name in self.rewards)
 
+    def merit(self, figures: Mapping[str, Any]) -> Merit | None:
+        if self.eval:
+            return super().merit(figures)
+        means = [(reward.weight, figures.get(f"eval.rewards.{name}")) for name, reward in self.rewards.items()]
+        weighted = [weight * mean for weight, mean in means if mean is not None]
+        return Merit("reward", sum(weighted)) if weighted else None
+
+    def alarms(self, schedule: Schedule) -> Alarms:
+        return RewardAlarms(rounds=schedule.steps // schedule.round.steps)
+
     def ruler(self, figure: str, seed: int) -> Any:
         reward = self.rewards.get(figure.removeprefix("rewards."))
         return [super().ruler(figure, seed), self.env, reward and reward.model_dump(exclude={"weight"})]
 
     def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
-        from raytune_ft.envs.rows import states
+        return self.env_rows_from(context.simulators, data, context.task.seed, held_out)
 
-        return states(context.simulators, data, context.task.seed, held_out)
+    def env_rows_from(self, simulators: Pool, data: EnvData, seed: int, held_out: bool = False) -> list[dict[str, Any]]:
+        from raytune_ft.envs.rows import starts, states
+
+        return (starts if self.whole_episodes else states)(simulators, data, seed, held_out)
 
     def row_tokens(self, rows: Dataset, tokenizer: Any) -> Ints:
         from raytune_ft.stages.training.schedule import list_lengths
@@ -138,12 +190,23 @@ class GrpoStage(TrainingStage):
     def step_tokens(self, schedule: Schedule, step: int, logs: dict[str, Any]) -> int:
         if (answer := logs.get("completions/mean_length")) is None:  # a step that reuses earlier answers
             return 0
+        if (prompt := logs.get("prompts/mean_length")) is not None:  # they weren't the scheduled ones
+            return round((prompt + answer) * schedule.round.rows * self.generations)
         return round((super().step_tokens(schedule, step, logs) + answer * schedule.round.rows) * self.generations)
 
     def trainer(self, parts: TrainerParts) -> Any:
-        from raytune_ft.stages.training.grpo_trainer import PreparedGrpoTrainer
+        from raytune_ft.stages.reinforcing.player import Player
+        from raytune_ft.stages.reinforcing.rollouts import EpisodeRollout, OwnStatesRollout, Rollout
+        from raytune_ft.stages.reinforcing.trainer import PreparedGrpoTrainer
 
-        return PreparedGrpoTrainer(parts, self.rewards, self.env)
+        rollout: Rollout | None = None
+        if self.env:
+            player = Player(self.env, parts.tokenizer, self.rendering(parts.context.task.seed), parts.context)
+            if self.own_states:
+                rollout = OwnStatesRollout(player, parts, self.own_states)
+            elif self.whole_episodes:
+                rollout = EpisodeRollout(player, parts, self.whole_episodes)
+        return PreparedGrpoTrainer(parts, self.rewards, self.env, rollout)
 
     def validator(self, parts: ValidatorParts) -> Validator:
         from raytune_ft.models.tokenizers import stop_token_ids

@@ -1,5 +1,6 @@
 """Makes a GRPOTrainer sample through the fast generator."""
 
+from collections.abc import Callable
 from typing import Any
 
 from trl import GRPOTrainer
@@ -48,21 +49,34 @@ def install(trainer: Any) -> str | None:
             max(settings.top_k, 0),
             settings.min_p,
         )
-        try:
-            return generator.generate_batch(prompt_ids, options), None, None
-        finally:
-            # The weights are about to change, and the backward pass can use the memory.
-            generator.weights_changed()
+        return generator.generate_batch(prompt_ids, options), None, None
 
     trainer._generate_single_turn = generate_single_turn
+    # A rollout function asks for one turn after another, and they share their prefixes.
+    round_of_answers = "_generate" if trainer.rollout_func else "_generate_single_turn"
+    setattr(trainer, round_of_answers, _then_forgetting(getattr(trainer, round_of_answers), generator))
     return None
+
+
+def _then_forgetting(sample: Callable[..., Any], generator: Generator) -> Callable[..., Any]:
+    """The weights are about to change, and the backward pass can use the memory."""
+
+    def sample_then_forget(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return sample(*args, **kwargs)
+        finally:
+            generator.weights_changed()
+
+    return sample_then_forget
 
 
 def _why_not_this_trainer(trainer: Any) -> str | None:
     obstacles = {
         "vLLM does the sampling": trainer.use_vllm,
         "continuous batching does the sampling": trainer.use_transformers_continuous_batching,
-        "a rollout function does the sampling": trainer.rollout_func is not None,
+        "a rollout function does the sampling": (
+            trainer.rollout_func is not None and not getattr(trainer.rollout_func, "samples_through_trainer", False)
+        ),
         "the trainer has its own way to sample": (
             getattr(trainer._generate_single_turn, "__func__", None) is not GRPOTrainer._generate_single_turn
         ),

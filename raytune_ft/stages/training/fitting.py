@@ -1,6 +1,6 @@
 """Takes a training stage from its starting model to its record."""
 
-import logging
+from pathlib import Path
 from typing import Any
 
 from transformers import PrinterCallback, set_seed
@@ -11,20 +11,24 @@ from raytune_ft.models.optimizers import round_bf16_stochastically
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.speed.accelerate import accelerate
 from raytune_ft.stages.base import StageContext
-from raytune_ft.stages.folder import StageFolder
 from raytune_ft.stages.training import checkpoints, ranks
 from raytune_ft.stages.training.arguments import build_arguments
+from raytune_ft.stages.training.best import BestModel, Figures
 from raytune_ft.stages.training.held_out import HeldOut
 from raytune_ft.stages.training.monitor import Monitor
+from raytune_ft.stages.training.sample_answers import keep_sample_answers
 from raytune_ft.stages.training.saving import save_model
 from raytune_ft.stages.training.schedule import make_schedule
+from raytune_ft.stages.training.sharding import shard
 from raytune_ft.stages.training.stage import TrainerParts, TrainingStage
+from raytune_ft.stages.training.stage_warnings import StageWarnings
 from raytune_ft.stages.training.starting_model import adapters_kept_exact, starting_model
+from raytune_ft.stages.training.trackers import tracked
 
-logger = logging.getLogger(__name__)
 _PROMPTS_KEPT = 16
 
 
+@tracked
 def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     task, device = context.task, Device(context.device)
     context.stop_if_requested()
@@ -35,7 +39,9 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     prepared = stage.prepare(tokenizer, context)
     schedule = make_schedule(stage, prepared, tokenizer, context)
     arguments = build_arguments(stage, schedule, device, task.seed, task.folder.checkpoints)
-    checkpoint, warnings = ranks.on_first(lambda: _rewind(task.folder))
+    checkpoint, damage = checkpoints.rewind(context)
+    warnings = StageWarnings(stage, schedule, context)
+    warnings.add(*damage)
 
     set_seed(task.seed)  # a new adapter's first weights
     model, base = starting_model(stage, task, tokenizer, device)
@@ -46,11 +52,26 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
         trainer = stage.trainer(parts)
     round_bf16_stochastically(trainer)
     speed = _speed_up(trainer, task.fast)
-    context.report(total_steps=schedule.steps, warnings=warnings, **speed)
+    shard(trainer)
+    data = {name: getattr(prepared.report, name) for name in ("rows", "dropped", "truncated")}
+    context.report(total_steps=schedule.steps, warnings=warnings.given, data=data, **speed)
 
     held_out = HeldOut(stage, parts)
     before = held_out.before()
-    monitor = Monitor(stage, schedule, context, held_out.during)
+    keep_sample_answers(stage, parts, "before")
+    warnings.see_start(before)
+
+    def save(step: int, metrics: Figures, to: Path) -> None:
+        facts = {"name": task.name, "kind": stage.kind, "key": task.key, "steps": step, "tokens": monitor.tokens}
+        facts |= {"settings": stage.model_dump(mode="json", by_alias=True), "metrics": metrics}
+        save_model(trainer, base, context, facts, _prompts(stage, parts), to)
+
+    def on_logged(step: int, logs: Figures) -> None:
+        warnings.see(step, logs)
+        best.offer(step, {name: value for name, value in logs.items() if name.startswith("eval.")})
+
+    best = BestModel(stage, task.folder, save)
+    monitor = Monitor(stage, schedule, context, held_out.during, on_logged)
     trainer.remove_callback(PrinterCallback)
     trainer.callback_handler.callbacks.insert(1, monitor)  # ahead of trackers, which then get its figures too
     context.stop_if_requested()
@@ -61,36 +82,27 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
 
     steps = trainer.state.global_step
     if monitor.out_of_time:
-        warnings.append(f"it ended at its time limit, after {steps} of {schedule.steps} steps")
+        warnings.add(f"it ended at its time limit, after {steps} of {schedule.steps} steps")
     last = {name: value for name, value in ranks.on_first(task.folder.last_step).items() if name != "step"}
-    metrics = last | held_out.after(steps)
+    after = held_out.after(steps)
+    keep_sample_answers(stage, parts, "after")
+    warnings.see(steps, after)
+    metrics = last | after
     context.report(phase="saving")
-    facts = {"name": task.name, "kind": stage.kind, "key": task.key, "steps": steps, "tokens": monitor.tokens}
-    settings = stage.model_dump(mode="json", by_alias=True)
-    save_model(trainer, base, context, facts | {"settings": settings, "metrics": metrics}, _prompts(stage, parts))
+    save(steps, metrics, task.folder.model)
     return {
         "model": task.folder.model,
         "steps": steps,
         "total_steps": schedule.steps,
         "metrics": metrics,
+        "data": data,
         "before": before,
         "driving": held_out.driving,
         "driving_before": held_out.driving_before,
-        "warnings": warnings,
+        "warnings": warnings.given,
+        **best.record(steps, after),
         **speed,
     }
-
-
-def _rewind(folder: StageFolder) -> tuple[Any, list[str]]:
-    checkpoint, warnings = checkpoints.newest_whole(folder.checkpoints)
-    step = checkpoints.step_of(checkpoint) if checkpoint else 0
-    folder.forget_after(step)
-    for warning in warnings:
-        logger.warning(warning)
-    if checkpoint:
-        logger.info("resuming from step %d", step)
-        folder.update_progress(resumed_from=step)
-    return checkpoint, warnings
 
 
 def _speed_up(trainer: Any, wanted: bool) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from raytune_ft.evaluation.answering import ModelAnswerer
 from raytune_ft.evaluation.driving import drive, policy_of
 from raytune_ft.evaluation.figures import RowFigures, means
 from raytune_ft.models.devices import Device
+from raytune_ft.speed.checks import is_sharded
 from raytune_ft.stages.training import ranks
 from raytune_ft.stages.training.schedule import micro_tokens
+from raytune_ft.stages.training.sharding import reshard
 from raytune_ft.stages.training.stage import TrainerParts, TrainingStage, ValidatorParts
 
 Figures = dict[str, float]
@@ -30,10 +32,12 @@ class HeldOut:
         self._stage, self._parts, self._context = stage, parts, parts.context
         self._task, self._may_stop = parts.context.task, True
         self._validator = None
+        # Sharded weights are gathered in every pass, so all ranks must make the same passes.
+        self._shares = 1 if is_sharded(parts.model) else self._task.workers
         self.driving: dict[str, Any] | None = None  # in full, with each episode's score
         self.driving_before: dict[str, Any] | None = None
         if (rows := parts.prepared.validation) is not None:
-            shard = rows.select(range(self._context.rank, len(rows), self._task.workers), keep_in_memory=True)
+            shard = rows.select(range(self._context.rank % self._shares, len(rows), self._shares), keep_in_memory=True)
             with self._aside():
                 self._validator = stage.validator(
                     ValidatorParts(
@@ -77,7 +81,7 @@ class HeldOut:
         with self._aside():
             if self._validator:
                 self._context.report(phase="validating")
-                shards = ranks.from_all(self._validator(self._parts.model))
+                shards = ranks.from_all(self._validator(self._parts.model))[: self._shares]
                 rows = [shards[at % len(shards)][at // len(shards)] for at in range(sum(map(len, shards)))]
         figures = means(rows) | (driving_figures(driving) if driving else {})
         if bad := [name for name, value in figures.items() if not math.isfinite(value)]:
@@ -99,7 +103,7 @@ class HeldOut:
             rendering = self._stage.rendering(self._task.seed)
             answer = ModelAnswerer(self._parts.model, self._parts.tokenizer, rendering, fast=self._task.fast)
             policy = policy_of(answer, episodes, self._stop_if_requested)
-            return drive(policy, self._context.simulators, episodes)
+            return drive(policy, self._context.simulators, episodes, replays=True)
 
     def _remember(self, model_key: str, driving: dict[str, Any] | None) -> None:
         if self._context.rank == 0 and (file := self._scores_file(model_key)):
@@ -122,6 +126,7 @@ class HeldOut:
         gpus = [] if device.kind == "cpu" else [device.place.index or 0]
         with torch.random.fork_rng(gpus, device_type=device.kind), device.autocast():
             yield
+        reshard(self._parts.model)
 
 
 def driving_figures(result: dict[str, Any]) -> Figures:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Container
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
@@ -46,9 +45,10 @@ class Monitor(TrainerCallback):
         schedule: Schedule,
         context: StageContext,
         evaluate: Callable[[int], dict[str, float]],
+        on_logged: Callable[[int, dict[str, Any]], None],
     ) -> None:
         self._stage, self._schedule, self._context, self._evaluate = stage, schedule, context, evaluate
-        self._folder = context.task.folder
+        self._folder, self._on_logged = context.task.folder, on_logged
         self._evaluate_at = _evaluation_steps(stage, schedule, context.task.rungs)
         self._save_every = _interval(stage.train.get("save_strategy"), stage.save_steps(schedule), schedule)
         self._save_is_due = False
@@ -103,15 +103,12 @@ class Monitor(TrainerCallback):
         if self._context.rank == 0:
             finite = {name: value if value is None or math.isfinite(value) else None for name, value in logs.items()}
             append_row(self._folder.metrics, {"step": step, **finite})
+        self._on_logged(step, logs)
         self._step_began = time.monotonic()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        def seal() -> None:
-            checkpoints.seal(Path(args.output_dir) / f"checkpoint-{state.global_step}")
-            checkpoints.keep_newest(Path(args.output_dir), self._stage.train.get("save_total_limit", _CHECKPOINTS_KEPT))
-
-        ranks.from_all(None)  # each rank writes its own random state
-        ranks.on_first(seal)
+        keep = self._stage.train.get("save_total_limit", _CHECKPOINTS_KEPT)
+        checkpoints.finish(self._context, state.global_step, keep)
         self._save_is_due = False
         self._saved_at = self._step_began = time.monotonic()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -57,6 +57,30 @@ class ValidatorParts:
     on_batch: Callable[[], None] = lambda: None
 
 
+@dataclass(frozen=True)
+class Merit:
+    """The one held-out figure by which a stage's models are compared."""
+
+    figure: str
+    value: float
+    higher_is_better: bool = True
+
+    def beats(self, other: Merit) -> bool:
+        return self.value > other.value if self.higher_is_better else self.value < other.value
+
+
+class Alarms:
+    """Is shown each step's figures and each evaluation, in order. This one finds nothing wrong."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
+
+    def see_step(self, step: int, logs: Mapping[str, Any]) -> None: ...
+
+    def see_evaluation(self, step: int, merit: Merit) -> None: ...
+
+
 class TrainingStage(Stage):
     data: Sources | EnvData
     validation: Sources | EnvData | float | None = None
@@ -65,6 +89,7 @@ class TrainingStage(Stage):
     lora: Lora | None = None  # the job's, unless the stage sets its own
     freeze_embeddings: bool = False
     save_minutes: PositiveFloat = 15
+    keep_best: bool = False
     chat: Literal["auto"] | bool = "auto"
     template_options: dict[str, Any] = Field(default_factory=dict)
     template: str | None = None
@@ -107,7 +132,8 @@ class TrainingStage(Stage):
         return {"simulators"} if uses_env else set()
 
     def identity(self, workers: int) -> dict[str, Any]:
-        plain = {key: value for key, value in super().identity(workers).items() if key not in self.outside_key}
+        outside = self.outside_key | {"keep_best"}
+        plain = {key: value for key, value in super().identity(workers).items() if key not in outside}
         by_content = {key: _content(getattr(self, key)) for key in ("data", "validation", "eval")}
         return plain | by_content | {"train": self.train.identity(workers)}
 
@@ -166,6 +192,15 @@ class TrainingStage(Stage):
     def validation_figures(self) -> tuple[str, ...]:
         """The names that `validator` gives."""
         return ("loss",)
+
+    def merit(self, figures: Mapping[str, Any]) -> Merit | None:
+        """None where an evaluation lacks the figure, as one that drives no episodes does."""
+        figure = "score" if self.eval else "loss"
+        value = figures.get(f"eval.{figure}")
+        return None if value is None else Merit(figure, value, higher_is_better=figure == "score")
+
+    def alarms(self, schedule: Schedule) -> Alarms:
+        return Alarms()
 
     def ruler(self, figure: str, seed: int) -> Any:
         """The settings that change this figure for one and the same model. A sweep on it must hold them still."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from trl import GRPOTrainer
@@ -11,11 +12,15 @@ from raytune_ft.core.files import append_row
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.service import score_groups
 from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.stages.reinforcing.advantages import signal_figures
+from raytune_ft.stages.reinforcing.rollouts import Rollout
 from raytune_ft.stages.training.stage import TrainerParts
 
 
 class PreparedGrpoTrainer(GRPOTrainer):
-    def __init__(self, parts: TrainerParts, rewards: Mapping[str, RewardSpec], env: EnvSpec | None) -> None:
+    def __init__(
+        self, parts: TrainerParts, rewards: Mapping[str, RewardSpec], env: EnvSpec | None, rollout: Rollout | None
+    ) -> None:
         scoring = _Scoring(parts, rewards, env)
         super().__init__(
             parts.model,
@@ -25,10 +30,34 @@ class PreparedGrpoTrainer(GRPOTrainer):
             processing_class=parts.tokenizer,
         )
         self.reward_func_names = list(rewards)
+        self.rollout_func = rollout  # as an argument, it would draw a warning that users can do nothing about
 
     def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
         """They were rendered and cut once, exactly as `check` shows them."""
         return prompts, None, {}
+
+    def _calculate_rewards(self, *arguments: Any) -> Any:
+        scores = super()._calculate_rewards(*arguments)  # of all workers
+        figures = signal_figures(
+            scores.cpu().view(-1, self.num_generations, len(self.reward_funcs)),
+            self.reward_weights.cpu(),
+            self.reward_func_names,
+            self.scale_rewards,
+            each_alone=self.multi_objective_aggregation == "normalize_then_sum",
+        )
+        for name, value in figures.items():
+            self._metrics["train"][name].append(value)
+        return scores
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+        if self.rollout_func and self.args.should_save:
+            self.rollout_func.save(Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}")
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if self.rollout_func and checkpoint:
+            self.rollout_func.load(Path(checkpoint))
 
 
 class _Scoring:
