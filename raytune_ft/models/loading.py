@@ -13,10 +13,10 @@ from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config
 
 
-def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False) -> Any:
+def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False, place: torch.device | None = None) -> Any:
     """The model in eval mode. `trainable` says that its adapter or, if it has none, its own weights will be trained."""
     if base := adapter_base(spec):
-        model = load_model(base, device)
+        model = load_model(base, device, place=place)
         return PeftModel.from_pretrained(model, spec.path, revision=spec.revision, is_trainable=trainable).eval()
     dtype = weights_dtype(spec, device, trainable=trainable)
     config = load_config(spec)
@@ -39,7 +39,7 @@ def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False) -> A
             config=config,
             revision=spec.revision,
             dtype=dtype,
-            device_map={"": device.place},
+            device_map={"": place or device.place},
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
             **options,

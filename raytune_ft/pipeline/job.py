@@ -86,6 +86,8 @@ class Job(Settings):
                     inherited["lora"] = self.lora
                 if problem := stage.batch_problem(self.resources.workers):
                     raise error_at(("stages", name, "train", "batch_size"), problem)
+                if stage.train.get("fsdp") and self.resources.workers == 1:
+                    raise error_at(("stages", name, "train", "fsdp"), "needs resources.workers of 2 or more")
             self.stages[name] = stage.model_copy(update=inherited)
             if stage.trains:
                 earlier.append(name)
@@ -104,6 +106,10 @@ def read_job(file: Path | str, overrides: Sequence[str] = ()) -> Document:
     document = Document.read(Path(file))
     if "name" not in document.values:
         document = document.with_value(("name",), Path(file).stem, f"the name of {file}")
+    return with_overrides(document, overrides)
+
+
+def with_overrides(document: Document, overrides: Sequence[str]) -> Document:
     for text in overrides:
         document = override(document, *parse_override(text), source=f"override '{text}'")
     return document

@@ -25,12 +25,21 @@ class DpoStage(PairStage):
         return values | {"max_length": None}
 
     def trainer(self, parts: TrainerParts) -> Any:
+        from unittest import mock
+
         from trl import DPOTrainer
 
         class PreparedDpoTrainer(DPOTrainer):
             def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
                 """The pairs were rendered and cut once, exactly as `check` shows them."""
                 return dataset
+
+            def _precompute_ref_logps(self, dataset: Any, *arguments: Any) -> Any:
+                """TRL has rank 0 write a file for all. Other nodes lack it, so each rank writes a temporary one."""
+                if self.accelerator.num_processes == 1:
+                    return super()._precompute_ref_logps(dataset, *arguments)
+                with mock.patch.object(type(self.accelerator), "is_main_process", True):
+                    return super()._precompute_ref_logps(dataset.flatten_indices(keep_in_memory=True), *arguments)
 
         return PreparedDpoTrainer(
             parts.model, args=parts.arguments, train_dataset=parts.scheduled_rows(), processing_class=parts.tokenizer

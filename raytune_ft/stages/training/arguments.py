@@ -1,24 +1,27 @@
 """Turns a stage's `train:` settings and its schedule into TRL's config object."""
 
-import importlib.util
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.extras import require
 from raytune_ft.models.devices import Device
 from raytune_ft.stages.training.schedule import Schedule
 from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stages.training.trackers import left_to_transformers
 from raytune_ft.stages.training.trl_names import config_class
 
 # The schedule and the monitor act on these, so the Trainer must not.
 _NOT_FOR_THE_TRAINER = ("num_train_epochs", "save_steps", "save_total_limit", "eval_steps", "eval_on_start")
-_OPTIONAL_PACKAGES = {"use_liger_kernel": ("liger_kernel", "'raytune-ft[liger]'"), "use_vllm": ("vllm", "vllm")}
+_OPTIONAL_PACKAGES = {"use_liger_kernel": ("liger_kernel", "liger"), "use_vllm": ("vllm", "vllm")}
 
 
 def build_arguments(stage: TrainingStage, schedule: Schedule, device: Device, seed: int, folder: Path) -> Any:
     given = {name: value for name, value in stage.train.for_trl.items() if name not in _NOT_FOR_THE_TRAINER}
+    given = copy.deepcopy(given)  # Transformers writes into `fsdp_config`, which is part of the stage's key
     precision = {"bf16": device.compute_dtype == torch.bfloat16, "fp16": device.compute_dtype == torch.float16}
     if given.get("bf16") or given.get("fp16"):
         precision = {"bf16": False, "fp16": False}
@@ -44,6 +47,7 @@ def build_arguments(stage: TrainingStage, schedule: Schedule, device: Device, se
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
+        "report_to": left_to_transformers(stage),
     }
     values = stage.trl_settings(defaults | given | fixed, schedule)
     config = config_class(stage.config_name)
@@ -55,15 +59,13 @@ def build_arguments(stage: TrainingStage, schedule: Schedule, device: Device, se
 
 def uses_activation_checkpointing(stage: TrainingStage, device: Device) -> bool:
     """It costs a third of a step, which is worth paying only where memory is scarce."""
-    return bool(stage.train.get("activation_checkpointing", device.kind == "cuda"))
+    return bool(stage.train.get("activation_checkpointing", device.kind == "cuda" and not stage.train.fsdp_checkpoints))
 
 
-def missing_packages(stage: TrainingStage) -> list[str]:
-    return [
-        f"train.{setting} needs a package that is not installed: pip install {requirement}"
-        for setting, (module, requirement) in _OPTIONAL_PACKAGES.items()
-        if stage.train.get(setting) and importlib.util.find_spec(module) is None
-    ]
+def require_packages(stage: TrainingStage) -> None:
+    for setting, (module, extra) in _OPTIONAL_PACKAGES.items():
+        if stage.train.get(setting):
+            require(module, extra=extra, wanted_for=f"train.{setting}")
 
 
 def _with_floor(values: dict[str, Any], learning_rate: float) -> dict[str, Any]:

@@ -18,6 +18,7 @@ _RENAMED = {
     "evaluation_strategy": "eval_strategy",
 }
 _CHOICES = {"train_sampling_strategy": ["=random", "=sequential", "=group_by_length"]}
+_ALSO_ACCEPTED = {"scale_rewards": ("bool",), "fsdp": ("bool", "list")}  # beyond what TRL's annotations say
 _ABOVE_ZERO = {*_TRL_BATCH_KEYS, "num_train_epochs", "save_steps", "eval_steps", "logging_steps", "save_total_limit"}
 _ABOVE_ZERO |= {"temperature", "max_completion_length", "num_generations", "num_iterations", "steps_per_generation"}
 _ABOVE_ZERO |= {"generation_batch_size", "top_p"}
@@ -88,6 +89,11 @@ class TrainOptions(Settings):
         uses_trl_keys = any(name in self.for_trl for name in _TRL_BATCH_KEYS)
         return self.get(_TRL_BATCH_KEYS[0], _DEFAULT_BATCH) if uses_trl_keys else None
 
+    @property
+    def fsdp_checkpoints(self) -> bool:
+        """Whether FSDP does the activation checkpointing, which the Trainer then refuses to do too."""
+        return bool(self.get("fsdp") and _fsdp_config(self.for_trl).get("activation_checkpointing"))
+
     def rows_per_step(self, workers: int) -> int:
         if micro_rows := self.fixed_micro_rows:
             return micro_rows * self.get(_TRL_BATCH_KEYS[1], 1) * workers
@@ -125,7 +131,16 @@ def checked_options(given: dict[str, Any], config_name: str, stage_keys: Collect
     for one, other in [*clashes, ("warmup_ratio", "warmup_steps"), ("generation_batch_size", "steps_per_generation")]:
         if options.get(one) is not None and options.get(other) is not None:
             raise error_at(one, f"can't stand beside {other}; keep one of them")
+    if _fsdp_config(options).get("state_dict_type", "FULL_STATE_DICT") != "FULL_STATE_DICT":
+        raise error_at("fsdp_config", "state_dict_type must be FULL_STATE_DICT; with another, no model would be saved")
+    if str(_fsdp_config(options).get("version", 2)) != "2":
+        raise error_at("fsdp_config", "version must be 2; FSDP 1 hides the model that the held-out scores need")
     return options
+
+
+def _fsdp_config(options: dict[str, Any]) -> dict[str, Any]:
+    given = options.get("fsdp_config")
+    return {name.removeprefix("fsdp_"): value for name, value in given.items()} if isinstance(given, dict) else {}
 
 
 def _typed(name: str, value: Any, kinds: list[str]) -> Any:
@@ -140,7 +155,7 @@ def _typed(name: str, value: Any, kinds: list[str]) -> Any:
     elif isinstance(value, str) and "list" in kinds and "str" not in kinds:
         value = [value]
     kind = "None" if value is None else type(value).__name__
-    if kind not in kinds and not (name == "scale_rewards" and kind == "bool") and not (name == "fsdp" and value):
+    if kind not in kinds and kind not in _ALSO_ACCEPTED.get(name, ()):
         words = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "None": "null"}
         wanted = " or ".join(words.get(kind, f"a {kind}") for kind in kinds)
         raise error_at(name, f"should be {wanted}, not {value!r}")

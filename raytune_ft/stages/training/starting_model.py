@@ -13,20 +13,21 @@ from raytune_ft.models.lora import add_adapter, is_same_adapter
 from raytune_ft.models.merging import merge_to_folder
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.stages.base import StageTask
+from raytune_ft.stages.training.sharding import loading_place
 from raytune_ft.stages.training.stage import TrainingStage
 
 
 def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> tuple[Any, ModelSpec]:
     """The model, and the whole model beneath its adapter (itself, where there is none)."""
-    base = task.start
+    base, place = task.start, loading_place(stage, task, device)
     if saved := adapter_config(task.start):
         if stage.lora and is_same_adapter(saved, stage.lora, empty_model(task.start)):
-            return load_model(task.start, device, trainable=True), adapter_base(task.start) or base
+            return load_model(task.start, device, trainable=True, place=place), adapter_base(task.start) or base
         base = _merged(stage, task, tokenizer, device)
     if stage.lora:
-        return add_adapter(load_model(base, device), stage.lora), base
+        return add_adapter(load_model(base, device, place=place), stage.lora), base
     base = base.model_copy(update={"quantize": None})
-    model = load_model(base, device, trainable=True)
+    model = load_model(base, device, trainable=True, place=place)
     if stage.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)  # and with them a tied output head
     return model, base
