@@ -1,22 +1,27 @@
 """The Ray that a run uses: the cluster that RAY_ADDRESS names, or else a private one on loopback."""
 
+import json
 import logging
 import os
 import secrets
 import select
+import socket
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.launch.variables import hub_and_tracker_variables
 
 _FOR_EVERY_PROCESS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "WANDB_ERROR_REPORTING": "false",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
@@ -37,6 +42,7 @@ _FOR_A_PRIVATE_RAY = {
 _LONGEST_SCRATCH_PARENT = 20  # Ray's socket paths must fit in 107 bytes
 _STARTS = 3
 _START_SECONDS = 90
+_CONNECT_SECONDS = 10
 _token = secrets.token_hex(32)  # Ray reads the token once in a process; given none, it writes one into the user's home
 
 
@@ -56,7 +62,9 @@ class Runtime:
 
     def __enter__(self) -> Self:
         settings = {name: os.environ.get(name, value) for name, value in _FOR_EVERY_PROCESS.items()}
-        if self.is_private:
+        if not self.is_private:
+            _require_joinable(self._address or "")
+        else:
             settings |= _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": _token, "RAY_USAGE_STATS_ENABLED": "0"}
         self._replaced = {name: os.environ.get(name) for name in settings}
         os.environ.update(settings)
@@ -78,7 +86,8 @@ class Runtime:
             ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
         try:
             with handlers_kept():
-                ray.init(address=address, logging_level=logging.WARNING)
+                environment = None if self.is_private else _for_other_nodes()
+                ray.init(address=address, logging_level=logging.WARNING, runtime_env=environment)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"can't join the Ray cluster at {address} (RAY_ADDRESS): {error}") from error
         self._connected = True
@@ -122,3 +131,28 @@ class Runtime:
             self._host.communicate()
         self._host = None
         raise RunError(f"Ray did not start in {_STARTS} attempts; the reason is in {self._log}")
+
+
+def _require_joinable(address: str) -> None:
+    """Ray itself would try for minutes, or fail with a traceback."""
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS is {address}, which a run can't join. Use `raytune-ft submit` for a cluster that is "
+            "elsewhere, HOST:6379 or auto on one of its nodes, or RAY_ADDRESS=local to run here."
+        )
+    host, _, port = address.rpartition(":")
+    if address != "auto":
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        except (OSError, ValueError, OverflowError) as error:
+            cause = error.strerror or error if isinstance(error, OSError) else "it should be HOST:PORT, auto or local"
+            raise InputError(f"can't join the Ray cluster at {address} (RAY_ADDRESS): {cause}") from None
+
+
+def _for_other_nodes() -> dict[str, Any]:
+    """A cluster's workers don't inherit the driver's environment. A Ray job's have been given the job's already."""
+    variables = {name: os.environ[name] for name in _FOR_EVERY_PROCESS}
+    if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        given = json.loads(job)["runtime_env"].get("env_vars") or {}
+        return {"env_vars": {name: value for name, value in variables.items() if name not in given}}
+    return {"env_vars": variables | hub_and_tracker_variables()}

@@ -1,0 +1,86 @@
+"""The one archive that a submitted job travels in: this package, the job, and the files that it names."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.launch.job_files import Files, JobFiles, all_files
+from raytune_ft.pipeline.document import Document, to_yaml
+
+UPLOAD_LIMIT = 100 << 20  # of Ray's Jobs server, which has no setting for it
+_PACKAGE = Path(__file__).parents[1]
+_CHUNK = 1 << 20
+_LARGEST_NAMED = 5
+
+
+def write_archive(target: Path, files: JobFiles, include: Sequence[Path] = ()) -> str:
+    """Returns the job file's path in it. The same content gives the same bytes, which Ray then uploads only once."""
+    named = dict(files.named)
+    for path in include:
+        if not path.exists():
+            raise InputError(f"--include {path}: no such file or folder")
+        named[str(path)] = all_files(path.resolve())
+    job_file, job_text = _job_file(files.document)
+    entries = {_copy_of(place): source for some in named.values() for place, source in some.items()}
+    entries |= _package() | {_copy_of(job_file): job_text}
+    with target.open("wb") as output:
+        with zipfile.ZipFile(output, "w") as archive:
+            for name, source in sorted(entries.items()):
+                entry = zipfile.ZipInfo(name)
+                entry.compress_type, entry.external_attr = zipfile.ZIP_DEFLATED, 0o100644 << 16
+                with archive.open(entry, "w", force_zip64=True) as packed:
+                    for chunk in _chunks(source):
+                        packed.write(chunk)
+                        _require_fit(output.tell(), named)  # long before a large model is packed whole
+        _require_fit(output.tell(), named)
+    return _copy_of(job_file)
+
+
+def _copy_of(path: Path) -> str:
+    """Files keep their places towards each other, so `../data` and a plug-in's `__file__` lead where they did."""
+    return f"files{path.as_posix()}"
+
+
+def _job_file(document: Document) -> tuple[Path, bytes]:
+    """As it was written where that will do, so that an error on the cluster names a line that the user has."""
+    file = document.folder.resolve() / document.file.name
+    if {"name": file.stem} | Document.read(document.file).values == document.values:
+        return file, document.file.read_bytes()
+    return file.with_suffix(".submitted.yaml"), to_yaml(document.values).encode()
+
+
+def _package() -> dict[str, Path | bytes]:
+    entries = {file.relative_to(_PACKAGE.parent).as_posix(): source for file, source in all_files(_PACKAGE).items()}
+    version = metadata.version("raytune-ft")  # for origin.json, which would else give that of a copy on the cluster
+    facts = f"Metadata-Version: 2.1\nName: raytune-ft\nVersion: {version}\n"
+    return entries | {f"raytune_ft-{version}.dist-info/METADATA": facts.encode()}
+
+
+def _chunks(source: Path | bytes) -> Iterator[bytes]:
+    if isinstance(source, bytes):
+        yield source
+        return
+    try:
+        with source.open("rb") as file:
+            yield from iter(lambda: file.read(_CHUNK), b"")
+    except OSError as error:
+        raise InputError(f"{source} can't be read: {error.strerror}") from None
+
+
+def _require_fit(packed: int, named: dict[str, Files]) -> None:
+    if packed < UPLOAD_LIMIT:
+        return
+    sizes = {
+        name: sum(source.stat().st_size for source in files.values() if isinstance(source, Path))
+        for name, files in named.items()
+    }
+    largest = sorted(sizes, key=lambda name: -sizes[name])[:_LARGEST_NAMED]
+    listed = "".join(
+        f"\n  {name}: {sizes[name] / 2**20:,.1f} MiB" for name in largest if sizes[name] >= sizes[largest[0]] / 100
+    )
+    raise InputError(
+        f"the job's files are too large for Ray, which takes {UPLOAD_LIMIT / 2**20:g} MiB, compressed:{listed}\n"
+        "Put these on the hub, or in a folder that every node has and that the profile lists under `shared_paths`."
+    )

@@ -1,0 +1,172 @@
+"""Finds the local files that a job names, and spells their paths so that they hold in a copy of the tree."""
+
+import ast
+import glob
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pydantic import BaseModel
+
+from raytune_ft.core import plugins
+from raytune_ft.core.errors import InputError
+from raytune_ft.data.sources import Source
+from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, model_files
+from raytune_ft.models.origin import ORIGIN_FILE, read_origin
+from raytune_ft.models.settings import ModelSpec
+from raytune_ft.pipeline.document import Document, Keys
+from raytune_ft.pipeline.job import Job, override
+
+Files = dict[Path, Path | bytes]  # where each belongs, and the file to read or its content
+_PROGRAMS = ("llama_cpp", "converter")  # installed on the nodes
+_MAY_BE_ON_THE_HUB = ("model", "teacher", "path", "tokenizer", "data", "validation")
+_STAND_IN = "on-the/cluster"  # passes for a hub name, so that the rest of the job can be checked
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    job: Job  # as checked here, with a stand-in for what only the cluster has
+    document: Document  # to be read from the copy of its folder
+    named: dict[str, Files] = field(default_factory=dict)  # by the job's words for them
+
+
+def find_files(document: Document, shared: Sequence[PurePosixPath] = ()) -> JobFiles:
+    """Checks the job too. What lies in a `shared` folder is left where it is, and need not be on this machine."""
+    folder, checked = document.folder.resolve(), _with_stand_ins(document, shared)
+    job = checked.parse(Job)
+    named: dict[str, Files] = {}
+    for keys, text in _texts(checked.values):
+        if _is_in(Path(text), shared) or (found := _locate(text, folder)) is None:
+            continue
+        path, thing = found
+        if (reader := _job_that_reads(checked, keys, f"{path}{thing}")) is None:
+            continue
+        place = Path(os.path.normpath(path if path.exists() else folder / Path(text).expanduser()))
+        if _is_in(place, shared):
+            spelled = str(place)
+        else:
+            spelled = os.path.join(".", os.path.relpath(place, folder))  # noqa: PTH118 (a Path would drop the dot)
+            files = _python_files(path, path.parent) if thing else _files_at(path, reader, shared)
+            named.setdefault(text.removesuffix(thing), {}).update(files)
+        if Path(spelled + thing) != Path(text):
+            document = document.with_value(keys, spelled + thing, document.where(keys))
+    return JobFiles(job, document, named)
+
+
+def all_files(path: Path) -> Files:
+    """A file, or all that a folder holds but for caches and what is hidden."""
+    if path.is_file():
+        return {path: path}
+    found = (file for file in path.rglob("*") if file.is_file())
+    return {
+        file: file
+        for file in found
+        if not any(part.startswith(".") or part == "__pycache__" for part in file.relative_to(path).parts)
+    }
+
+
+def _texts(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
+    if isinstance(value, str):
+        if (keys[0] != "sweep" or _is_swept(keys)) and keys[-1] not in _PROGRAMS:
+            yield keys, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, (*keys, str(key)))
+
+
+def _is_swept(keys: Keys) -> bool:
+    """Whether they lead into a listed value: sweep, space, the setting's path, choice or grid, the value's place."""
+    return keys[:2] == ("sweep", "space") and len(keys) >= 5
+
+
+def _is_in(path: Path, folders: Sequence[PurePosixPath]) -> bool:
+    return any(PurePosixPath(os.path.normpath(path)).is_relative_to(folder) for folder in folders)
+
+
+def _with_stand_ins(document: Document, shared: Sequence[PurePosixPath]) -> Document:
+    for keys, text in _texts(document.values):
+        setting = (*keys[2].split("."), *keys[5:]) if _is_swept(keys) else keys
+        name = [key for key in setting if not key.isdecimal()][-1:]
+        if _is_in(Path(text), shared) and set(name) & set(_MAY_BE_ON_THE_HUB):
+            document = document.with_value(keys, _STAND_IN, document.where(keys))
+    return document
+
+
+def _locate(text: str, folder: Path) -> tuple[Path, str] | None:
+    """The whole path or pattern that a text could stand for, and a plug-in's `:thing`."""
+    with suppress(OSError, ValueError, RuntimeError, ImportError):  # most texts are no paths
+        if (path := folder / Path(text).expanduser()).exists():
+            return path.resolve(), ""
+        if plugins.is_plugin(text) and text.rpartition(":")[2].isidentifier():
+            file, _, thing = plugins.resolve(text, folder).rpartition(":")
+            return (Path(file), f":{thing}") if file.endswith(".py") else None
+        if glob.has_magic(text):
+            return Path(glob.escape(str(folder))) / Path(text).expanduser(), ""
+    return None
+
+
+def _job_that_reads(document: Document, keys: Keys, whole: str) -> Job | None:
+    """A text names a file if another spelling of that file gives the same job. So no list of such keys is kept."""
+
+    def job_of(document: Document) -> Job:
+        if _is_swept(keys):
+            document = override(document, tuple(keys[2].split(".")), document.get(keys[:5]), document.where(keys))
+        return document.parse(Job)
+
+    job = job_of(document)
+    with suppress(InputError):
+        respelled = job_of(document.with_value(keys, f"/.{whole}", ""))
+        if respelled.model_dump(exclude={"sweep"}) == job.model_dump(exclude={"sweep"}):
+            return job
+    return None
+
+
+def _files_at(path: Path, job: Job, shared: Sequence[PurePosixPath]) -> Files:
+    if sources := [source for source in _sources(job) if source.path == str(path)]:
+        return {Path(os.path.normpath(file)): file for source in sources for file in source.files()}
+    return {path: path} if path.is_file() else _model_files(path, shared)
+
+
+def _sources(value: Any) -> Iterator[Source]:
+    if isinstance(value, Source):
+        yield value
+    elif isinstance(value, BaseModel | dict):
+        yield from _sources(list(dict(value).values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _sources(item)
+
+
+def _model_files(folder: Path, shared: Sequence[PurePosixPath]) -> Files:
+    files: Files = {file: file for file in model_files(folder)}
+    files |= all_files(folder / "additional_chat_templates")
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return files
+    base = adapter_base(ModelSpec(path=str(folder)))
+    if base is None or base.folder is None or _is_in(base.folder, shared):
+        return files
+    origin, nearby = read_origin(folder), os.path.relpath(base.folder, folder)
+    if origin.get("base_nearby") != nearby:  # the adapter names its base by a path that the cluster lacks
+        files[folder / ORIGIN_FILE] = json.dumps(origin | {"base_nearby": nearby}).encode()
+    return files | _model_files(base.folder, shared)
+
+
+def _python_files(file: Path, folder: Path, found: Files | None = None) -> Files:
+    """A plug-in, and the modules and packages beside it that it imports, and so on."""
+    found = {} if found is None else found
+    found[file] = file
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{file} is not valid Python: {error}") from None
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+    for name in sorted({name.partition(".")[0] for name in names} - {"raytune_ft"}):
+        for other in (folder / f"{name}.py", *sorted((folder / name).rglob("*.py"))):
+            if other.is_file() and other not in found:
+                _python_files(other, folder, found)
+    return found

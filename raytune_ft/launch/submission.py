@@ -1,0 +1,84 @@
+"""Turns a job and a cluster profile into what Ray's Jobs server is sent."""
+
+import os
+import re
+import secrets
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.launch.archive import write_archive
+from raytune_ft.launch.job_files import find_files
+from raytune_ft.launch.profile import ClusterProfile
+from raytune_ft.launch.variables import set_among, usual_variables
+from raytune_ft.pipeline.document import Document
+from raytune_ft.pipeline.job import Job
+
+
+@dataclass(frozen=True)
+class Order:
+    """What is to be done with the job."""
+
+    command: Literal["run", "sweep"] = "run"
+    out: str | None = None
+    stage: str | None = None
+    include: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    job: Job
+    entrypoint: str
+    runtime_env: dict[str, Any]
+    passed: tuple[str, ...]  # the variables that come from the user's shell
+
+    def __repr__(self) -> str:
+        return f"Submission({self.id})"  # the rest holds tokens
+
+
+def prepare(document: Document, profile: ClusterProfile, order: Order, archive: Path, columns: int) -> Submission:
+    """Checks all that can be checked here, and writes the archive. Nothing is sent."""
+    files = find_files(document, profile.shared_folders)
+    job = files.job
+    if order.command == "sweep" and job.sweep is None:
+        raise InputError(f"{document.file} has no `sweep:` section")
+    if order.stage and order.stage not in job.stages:
+        raise InputError(f"the job has no stage '{order.stage}'; {did_you_mean(order.stage, job.stages)}")
+    passed = _passed_variables(profile, job, _results(profile, order))
+    job_file = write_archive(archive, files, order.include)
+    flags = [f"--{flag}={value}" for flag, value in (("out", order.out), ("stage", order.stage)) if value]
+    ours = {"RAY_JOB_STOP_WAIT_TIME_S": str(profile.stop_seconds), "COLUMNS": str(columns)}
+    environment = {"working_dir": str(archive), "env_vars": ours | passed | profile.variables}
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", job.name).strip("-") or "job"
+    return Submission(
+        id=f"{name}-{time.strftime('%m%d-%H%M', time.gmtime())}-{secrets.token_hex(2)}",
+        job=job,
+        # Without `exec`, Ray would report how the shell ended.
+        entrypoint=shlex.join(["exec", "python", "-m", "raytune_ft", order.command, job_file, *flags]),
+        runtime_env=profile.runtime_env.model_dump(exclude_none=True) | environment,
+        passed=tuple(name for name in passed if name not in profile.variables),
+    )
+
+
+def _results(profile: ClusterProfile, order: Order) -> str:
+    place = order.out or profile.storage
+    if place and (place.startswith("/") or "://" in place):
+        return place
+    cause = f"--out {order.out} would lie" if order.out else "the profile has no `storage`, so the results would lie"
+    raise InputError(
+        f"{cause} in the job's temporary folder, which Ray deletes; give a URI such as s3://bucket/runs, "
+        "or the whole path of a folder that every node has"
+    )
+
+
+def _passed_variables(profile: ClusterProfile, job: Job, results: str) -> dict[str, str]:
+    if profile.pass_env is None:
+        return usual_variables(job, results)
+    if missing := [name for name in profile.pass_env if not os.environ.get(name)]:
+        raise InputError(f"the profile's pass_env lists {', '.join(missing)}, but your shell has no value for that")
+    return set_among(profile.pass_env)
