@@ -179,7 +179,8 @@ class Cluster:
             "cluster_name": "test",
             "max_workers": sum(given["max_workers"] for given in types.values()),
             "provider": {
-                "type": "fake_multinode",
+                "type": "external",  # under its own name, it would read a file that Ray's wheel lacks
+                "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
                 "gcs_address": self.address,
                 "head_node_id": _FAKE_HEAD,
                 "launch_multiple": True,
@@ -190,7 +191,10 @@ class Cluster:
             "available_node_types": types | {"ray.head.default": head},
             "head_node_type": "ray.head.default",
             "idle_timeout_minutes": 10,
-            "auth": {},
+            "upscaling_speed": 1.0,
+            **{key: {} for key in ("auth", "docker", "file_mounts")},
+            **{key: [] for key in ("cluster_synced_files", "initialization_commands", "setup_commands")},
+            **{f"{node}_{what}_commands": [] for node in ("head", "worker") for what in ("setup", "start_ray")},
         }
         (file := self.folder / "autoscaling.yaml").write_text(json.dumps(config))
         return file

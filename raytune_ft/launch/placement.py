@@ -1,6 +1,7 @@
 """Decides what each worker gets, and refuses what the machines can never give, since Ray would wait for ever."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +9,7 @@ from typing import Literal
 from raytune_ft.core.errors import InputError
 from raytune_ft.pipeline.job import Resources
 
+Nodes = Sequence[Mapping[str, float]]  # each living node's Ray resources
 _CPUS_BESIDE_A_GPU = 4
 _MOST_ACTORS = 8
 
@@ -23,29 +25,50 @@ class Placement:
     room: int  # how many such workers fit at once
 
 
-def place(resources: Resources, nodes: Sequence[Mapping[str, float]], *, is_private: bool, runs: int = 1) -> Placement:
-    """`nodes` holds each living node's Ray resources. The CPUs are shared out so that `runs` fit, where they can."""
+def place(
+    resources: Resources, nodes: Nodes, *, is_private: bool, runs: int = 1, autoscales: bool = False
+) -> Placement:
+    """The CPUs are shared out so that `runs` fit, where they can. `autoscales`: the autoscaler has added all it can."""
     workers = resources.workers
     all_cpus, all_gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
     here = "this machine" if is_private else "the cluster"
+    no_more = ", and its autoscaler can't add enough" if autoscales else ""
     device = _device(resources, all_gpus, is_private)
-    gpus = (resources.gpus or 1) if device == "cuda" else 0
-    if gpus > 1:
-        raise InputError("resources.gpus is for each worker, and is at most 1; for more GPUs, raise resources.workers")
-    if gpus and _room(nodes, 0, gpus) < workers:
-        raise InputError(f"resources asks for {workers * gpus:g} GPU(s), but {here} has {all_gpus:g}")
+    _, gpus = least_share(resources.model_copy(update={"device": device}))
+    if gpus and room_in(nodes, 0, gpus) < workers:
+        raise InputError(f"resources asks for {workers * gpus:g} GPU(s), but {here} has {all_gpus:g}{no_more}")
     if device == "mps" and workers > 1:
         raise InputError("resources.workers must be 1 on Apple MPS")
     most = _CPUS_BESIDE_A_GPU if gpus else int(all_cpus)
-    wanted = max(workers, _room(nodes, 0, gpus)) if gpus else workers * runs
-    cpus = resources.cpus or next((n for n in range(most, 0, -1) if _room(nodes, n, gpus) >= wanted), 1)
-    if _room(nodes, cpus, gpus) < workers:
-        raise InputError(
-            f"resources asks for {workers} worker(s) with {cpus:g} CPU(s) each, but {here} has {all_cpus:g} CPU(s)"
-            + (f" on {len(nodes)} nodes" if len(nodes) > 1 else "")
-        )
+    wanted = max(workers, room_in(nodes, 1, gpus)) if gpus else workers * runs
+    cpus = resources.cpus or next((n for n in range(most, 0, -1) if room_in(nodes, n, gpus) >= wanted), 1)
+    if room_in(nodes, cpus, gpus) < workers:
+        has = f"{all_cpus:g} CPU(s)" if len(nodes) == 1 else _nodes_in_words(nodes)
+        asked = f"{workers} worker(s) with {share_in_words(cpus, gpus)} each"
+        raise InputError(f"resources asks for {asked}, but {here} has {has}{no_more}")
     actors = max(1, min(_MOST_ACTORS, int(all_cpus) // 2))
-    return Placement(device, cpus, gpus, actors, room=1 if device == "mps" else _room(nodes, cpus, gpus))
+    return Placement(device, cpus, gpus, actors, room=1 if device == "mps" else room_in(nodes, cpus, gpus))
+
+
+def least_share(resources: Resources) -> tuple[float, float]:
+    """The CPUs and GPUs that one worker can't do without."""
+    on_gpus = resources.device == "cuda" or (resources.device == "auto" and resources.gpus)
+    gpus = (resources.gpus or 1) if on_gpus else 0
+    if gpus > 1:
+        raise InputError("resources.gpus is for each worker, and is at most 1; for more GPUs, raise resources.workers")
+    if 0 < gpus <= 0.5 and resources.workers > 1:
+        raise InputError("NCCL doesn't let the workers of one stage share a card; set resources.gpus or workers to 1")
+    return resources.cpus or 1, gpus
+
+
+def share_in_words(cpus: float, gpus: float) -> str:
+    return f"{cpus:g} CPU(s)" + (f" and {gpus:g} GPU(s)" if gpus else "")
+
+
+def _nodes_in_words(nodes: Nodes) -> str:
+    kinds = Counter(share_in_words(node.get("CPU", 0), node.get("GPU", 0)) for node in nodes)
+    listed = "; ".join(f"{count} with {share}" for share, count in kinds.most_common())
+    return f"{sum(node.get('CPU', 0) for node in nodes):g} CPU(s) on {len(nodes)} nodes ({listed})"
 
 
 def _device(resources: Resources, all_gpus: float, is_private: bool) -> Literal["cuda", "mps", "cpu"]:
@@ -68,13 +91,14 @@ def _has_mps() -> bool:
     return torch.backends.mps.is_available()
 
 
-def _room(nodes: Sequence[Mapping[str, float]], cpus: float, gpus: float) -> int:
+def room_in(nodes: Nodes, cpus: float, gpus: float) -> int:
     """How many such workers fit. A fraction of a GPU can't span two cards."""
-    unlimited = sys.maxsize
-    return sum(
-        min(
-            int(node.get("CPU", 0) / cpus + 1e-9) if cpus else unlimited,
-            int(node.get("GPU", 0)) * int(1 / gpus + 1e-9) if gpus else unlimited,
+
+    def on_one(node: Mapping[str, float]) -> int:
+        cards, part = divmod(node.get("GPU", 0), 1)
+        return min(
+            int(node.get("CPU", 0) / cpus + 1e-9) if cpus else sys.maxsize,
+            int(cards) * int(1 / gpus + 1e-9) + int(part / gpus + 1e-9) if gpus else sys.maxsize,
         )
-        for node in nodes
-    )
+
+    return sum(map(on_one, nodes))

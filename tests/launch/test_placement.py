@@ -18,6 +18,9 @@ LAPTOP, BOX = [{"CPU": 8}], [{"CPU": 16, "GPU": 2}]
         (BOX, {"gpus": 0.4}, 1, ("cuda", 4, 0.4, 4)),
         (BOX, {"device": "cpu"}, 1, ("cpu", 16, 0, 1)),
         ([{"CPU": 0}, {"CPU": 4}, {"CPU": 2}], {"workers": 2}, 1, ("cpu", 2, 0, 3)),
+        ([{}, {"CPU": 32}, {"CPU": 2, "GPU": 1}, *BOX], {"workers": 3}, 1, ("cuda", 2, 1, 3)),
+        ([{"CPU": 0, "GPU": 1}, *BOX], {}, 1, ("cuda", 4, 1, 2)),
+        ([{"CPU": 8, "GPU": 1.75}], {"gpus": 0.75}, 1, ("cuda", 4, 0.75, 2)),
     ],
 )
 def test_workers_get_what_there_is(nodes, asked, runs, expected):
@@ -34,6 +37,8 @@ def test_workers_get_what_there_is(nodes, asked, runs, expected):
         (BOX, {"workers": 3}, r"3 GPU\(s\), but this machine has 2"),
         (BOX, {"gpus": 2}, "raise resources.workers"),
         ([{"CPU": 2}, {"CPU": 2}], {"cpus": 3}, "on 2 nodes"),
+        ([{"CPU": 8}, {"GPU": 1}], {}, r"1 with 8 CPU\(s\); 1 with 0 CPU\(s\) and 1 GPU"),
+        (BOX, {"gpus": 0.5, "workers": 2}, "share a card"),
     ],
 )
 def test_what_could_never_be_scheduled_is_refused(nodes, asked, cause):

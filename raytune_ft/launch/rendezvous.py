@@ -1,0 +1,55 @@
+"""How a stage's workers find each other. Torch's store takes any caller on any interface, so it is kept on loopback
+where the nodes themselves are."""
+
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.train.torch import config as ray_torch
+
+_stores: list[dist.TCPStore] = []  # it serves for as long as it is held
+
+
+def torch_config() -> ray_torch.TorchConfig:
+    return _Config()
+
+
+@dataclass
+class _Config(ray_torch.TorchConfig):
+    @property
+    def backend_cls(self) -> type:
+        return _Backend
+
+
+class _Backend(ray_torch._TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: ray_torch.TorchConfig) -> None:
+        timeout = backend_config.timeout_s
+        if (address := worker_group.execute_single(0, _open_store_on_loopback, timeout)) is None:
+            super().on_start(worker_group, backend_config)
+            return
+        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+        worker_group.execute(_join, address, backend, timeout)
+
+
+def _open_store_on_loopback(timeout: int) -> tuple[str, int] | None:
+    host = ipaddress.ip_address(ray.util.get_node_ip_address())
+    if not host.is_loopback:
+        return None
+    listener = socket.create_server((str(host), 0), family=socket.AF_INET6 if host.version == 6 else socket.AF_INET)
+    address = str(host), listener.getsockname()[1]
+    options = {"timeout": timedelta(seconds=timeout), "wait_for_workers": False, "master_listen_fd": listener.detach()}
+    _stores.append(dist.TCPStore(*address, is_master=True, **options))
+    return address
+
+
+def _join(address: tuple[str, int], backend: str, timeout: int) -> None:
+    ray_torch._set_torch_distributed_env_vars()
+    # The last tells rank 0 that a store is there already, as under torchrun.
+    os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]), TORCHELASTIC_USE_AGENT_STORE="True")
+    rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    ray_torch._setup_torch_process_group(backend, rank, workers, "env://", timeout)
