@@ -1,13 +1,17 @@
 """`raytune-ft rover`."""
 
 import socket
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.cli.models import LlamaCpp, TrustCode, _answerer, _is_gguf
+from raytune_ft.cli.output import out, say
+from raytune_ft.core.errors import InputError, did_you_mean
 
 app = typer.Typer(help="The rover simulator.", no_args_is_help=True)
+_PICTURE_KINDS = ("png", "svg", "gif")
 
 
 @app.command()
@@ -33,3 +37,98 @@ def serve(
         server = uvicorn.Server(uvicorn.Config(make_app(max_episodes), log_level="warning"))
         typer.echo(f"Serving the rover at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         server.run([listener])
+
+
+@app.command()
+def play(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub name, a model, adapter or run's folder, or a GGUF file.")
+    ] = None,
+    driver: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A scripted driver in place of a model: rule, best or sloppy.")
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(help="easy, medium or hard. Left out: medium, unless the model never trained on it.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The world. Evaluation drives 1, 4, 7 and so on.")] = 1,
+    file: Annotated[
+        Path, typer.Option("--out", metavar="FILE", help="A picture (.png, .svg) or an animation (.gif).")
+    ] = Path("rover.png"),
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An option of the rover.")
+    ] = None,
+    llama_cpp: LlamaCpp = None,
+    trust_remote_code: TrustCode = False,
+) -> None:
+    """Drive one episode, and save a picture or an animation of it."""
+    from raytune_ft.core.pools import InProcessPool
+    from raytune_ft.envs.service import Simulators
+    from raytune_ft.evaluation.driving import drive_once, policy_of
+
+    if (model is None) == (driver is None):
+        raise InputError("give either a MODEL or --driver NAME")
+    file = file.expanduser()
+    if (kind := file.suffix.lower().removeprefix(".")) not in _PICTURE_KINDS:
+        raise InputError(f"--out {file}: the name should end in .png, .svg or .gif")
+    if file.is_dir() or not file.parent.is_dir():
+        raise InputError(f"--out {file}: {'that is a folder' if file.is_dir() else f'no folder {file.parent}'}")
+    asked = _episode_settings(model, driver, settings or [])
+    task, pool = _choose_task(task, asked.env.tasks), InProcessPool(Simulators)
+    if model is None:
+        episode = drive_once(None, pool, asked, task, seed)
+    else:
+        with _answerer(model, None, llama_cpp, trust_remote_code) as answer:
+            episode = drive_once(policy_of(answer, asked), pool, asked, task, seed)
+
+    from raytune_ft.report.play import picture
+    from raytune_ft.report.rover_map import replay
+
+    trace = replay(episode)
+    assert trace, "this very simulator has just played it"
+    name = f"scripted ({driver})" if model is None else Path(model.partition("?")[0]).absolute().name
+    file.write_bytes(picture(trace, name, kind))
+    out.print(f"{task}, seed {seed}: {trace.outcome}; score {trace.score:.3f}")
+    say(out, "saved", "dim", str(file))
+
+
+def _episode_settings(model: str | None, driver: str | None, overrides: list[str]) -> Any:
+    from raytune_ft.envs.rover.environment import Rover
+    from raytune_ft.envs.settings import EnvEval, EnvSpec
+    from raytune_ft.pipeline.document import parse_arguments
+
+    if driver is not None and driver not in Rover.drivers:
+        raise InputError(f"--driver: the rover has no driver '{driver}'; {did_you_mean(driver, Rover.drivers)}")
+    options, limits = _trained_with(model) if model is not None else ({}, {})
+    env = parse_arguments(EnvSpec, "--set", options | {"use": "rover", "url": None}, overrides)
+    if env.use != "rover" or env.options["url"]:
+        raise InputError("--set: only the built-in rover's worlds can be drawn, so `use` and `url` can't be set")
+    return EnvEval(**limits | {"env": env, "driver": driver})
+
+
+def _trained_with(model: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The rover's options and the evaluation's limits in the model's newest stage that had a rover, if any."""
+    from raytune_ft.models.origin import read_origin
+    from raytune_ft.pipeline.store import find_model
+
+    folder = Path(model).expanduser().with_name("merged") if _is_gguf(model) else find_model(model).folder
+    origin = read_origin(folder) if folder else {}
+    for stage in [origin["stage"], *reversed(origin["parents"])] if "stage" in origin else []:
+        settings = stage["settings"]
+        on_rover = {
+            part: given
+            for part, given in (("rows", settings.get("data")), ("stage", settings), ("eval", settings.get("eval")))
+            if isinstance(given, dict) and (given.get("env") or {}).get("use") == "rover"
+        }
+        if on_rover:
+            return next(iter(on_rover.values()))["env"], on_rover.get("eval", {})
+    return {}, {}
+
+
+def _choose_task(task: str | None, trained_on: list[str] | None) -> str:
+    from raytune_ft.envs.rover.world import TASKS
+
+    if task is None:
+        return trained_on[0] if trained_on and "medium" not in trained_on else "medium"
+    if task not in TASKS:
+        raise InputError(f"--task: the rover has no task '{task}'; {did_you_mean(task, TASKS)}")
+    return task

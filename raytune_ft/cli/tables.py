@@ -10,14 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from raytune_ft.cli.output import harmless, out, say
+from raytune_ft.report.drivers import drivers_by_worlds, scripted_of
+from raytune_ft.report.words import arrivals, duration, number
 
 STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "stopped": "dim"}
-_PERCENTAGES = ("valid", "accuracy")
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
 def short_path(path: str | Path) -> str:
@@ -36,14 +32,6 @@ def new_table(title: str, first: Iterable[str], numbers: Iterable[str] = ()) -> 
 def show(table: Table) -> None:
     out.print()
     out.print(table)
-
-
-def number(name: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if name.endswith(_PERCENTAGES):
-        return f"{value:.1%}"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
 def show_status(status: Mapping[str, Any]) -> None:
@@ -75,6 +63,9 @@ def show_status(status: Mapping[str, Any]) -> None:
         for kind in ("model", "gguf"):
             if stage[kind]:
                 say(out, f"{name} {kind}", "dim", short_path(stage[kind]))
+        if (best := stage.get("best")) and stage["best_model"] != stage["model"]:
+            found = f"step {best['step']}, {best['figure']} {number(best['figure'], best['value'])}"
+            say(out, f"{name} best", "dim", f"{short_path(stage['best_model'])} ({found})")
 
 
 def show_driving(result: Mapping[str, Any]) -> None:
@@ -82,10 +73,10 @@ def show_driving(result: Mapping[str, Any]) -> None:
     beside = ["scripted score", "scripted arrived"] if scripted else []
     table = new_table("Held-out episodes", ["task"], ["score", "arrived", "valid", *beside])
     for task, figures in [*result["tasks"].items(), ("all", result)]:
-        cells = [number("score", figures["score"]), _arrivals(figures), number("valid", figures["valid"])]
+        cells = [number("score", figures["score"]), arrivals(figures), number("valid", figures["valid"])]
         if scripted:
             theirs = scripted if figures is result else scripted["tasks"][task]
-            cells += [number("score", theirs["score"]), _arrivals(theirs)]
+            cells += [number("score", theirs["score"]), arrivals(theirs)]
         table.add_row(harmless(task), *cells)
     show(table)
     if note := result.get("note"):
@@ -119,26 +110,11 @@ def _show_validation(stages: Mapping[str, Any]) -> None:
 
 
 def _show_driving_by_stage(stages: Mapping[str, Any]) -> None:
-    """One table for each set of worlds, since scores on different worlds can't be compared."""
-    by_worlds: dict[str, dict[str, Any]] = {}
-    for name, stage in stages.items():
-        if after := stage.get("driving"):
-            models = by_worlds.setdefault(str(after.get("scripted", list(after["tasks"]))), {})
-            models.setdefault(
-                "base model" if stage["from"] == "model" else f"after {stage['from']}", stage["driving_before"]
-            )
-            models[f"after {name}"] = after
-    for models in by_worlds.values():
-        last = [*models.values()][-1]
-        if scripted := last.get("scripted"):
-            models[f"scripted ({scripted['driver']})"] = scripted
-        table = new_table("Held-out driving scores", ["driver"], [*last["tasks"], "mean", "arrived", "valid"])
-        for label, result in models.items():
+    for models in drivers_by_worlds((name, stage["from"], stage) for name, stage in stages.items()):
+        scripted, tasks = scripted_of(models), [*models.values()][-1]["tasks"]
+        table = new_table("Held-out driving scores", ["driver"], [*tasks, "mean", "arrived", "valid"])
+        for label, result in (models | scripted).items():
             scores = [figures["score"] for figures in (*result["tasks"].values(), result)]
-            cells = [*(number("score", score) for score in scores), _arrivals(result), number("valid", result["valid"])]
-            table.add_row(harmless(label), *cells, style="dim" if result is scripted else "")
+            cells = [*(number("score", score) for score in scores), arrivals(result), number("valid", result["valid"])]
+            table.add_row(harmless(label), *cells, style="dim" if label in scripted else "")
         show(table)
-
-
-def _arrivals(figures: Mapping[str, Any]) -> str:
-    return f"{figures['arrived']}/{figures['episodes']}"

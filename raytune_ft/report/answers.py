@@ -1,0 +1,92 @@
+"""Sample prompts and answers, arranged to be read side by side."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from raytune_ft.report.run import StageReport
+
+_LONGEST = 2400
+_PROMPT_LINES, _PROMPT_CHARACTERS = 12, 700
+_WORTH_FOLDING = 200
+_ANSWERS_OF_A_GROUP = 4
+
+
+@dataclass(frozen=True)
+class Prompt:
+    start: str  # folded away
+    end: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    label: str
+    text: str
+    cut: bool = False
+
+
+@dataclass(frozen=True)
+class Example:
+    title: str
+    prompt: Prompt
+    answers: list[Answer]
+    more: int = 0
+
+
+def before_and_after(stage: StageReport) -> list[Example]:
+    kept = stage.answers
+    labels = {"before": "Before", "after": "After", "expected": "In the data"}
+    return [
+        Example(
+            f"Prompt {at + 1}",
+            _folded(prompt),
+            [
+                Answer(label, _bounded(kept[when][at]["text"]), kept[when][at]["cut"])
+                for when, label in labels.items()
+                if when in kept and kept[when][at]
+            ],
+        )
+        for at, prompt in enumerate(kept.get("prompts", ()))
+    ]
+
+
+def sampled_groups(stage: StageReport) -> list[Example]:
+    """Of each group's distinct answers the best and the worst, since it is their difference that teaches."""
+    examples = []
+    for group in stage.groups:
+        counts = Counter(answer["completion"] for answer in group["answers"])
+        rewards = {answer["completion"]: answer["rewards"] for answer in group["answers"]}
+        ranked = sorted(counts, key=lambda text: -_weighted(rewards[text], stage.reward_weights))
+        shown = ranked if len(ranked) <= _ANSWERS_OF_A_GROUP else [*ranked[: _ANSWERS_OF_A_GROUP - 1], ranked[-1]]
+        answers = [Answer(_scored(rewards[text], counts[text]), _bounded(text)) for text in shown]
+        prompt = _folded(_as_text(group["prompt"]))
+        examples.append(Example(f"Step {group['step']:,}", prompt, answers, len(ranked) - len(shown)))
+    return examples
+
+
+def _weighted(rewards: dict[str, float | None], weights: dict[str, float]) -> float:
+    return sum(weights.get(name, 1.0) * value for name, value in rewards.items() if value is not None)
+
+
+def _scored(rewards: dict[str, float | None], times: int) -> str:
+    scores = ", ".join(f"{name} {'not scored' if value is None else f'{value:.2f}'}" for name, value in rewards.items())
+    return scores + (f" ({times} times)" if times > 1 else "")
+
+
+def _as_text(prompt: Any) -> str:
+    if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
+        return "\n\n".join(f"{message.get('role')}:\n{_as_text(message.get('content'))}" for message in prompt)
+    return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+
+
+def _folded(prompt: str) -> Prompt:
+    """The question is at a prompt's end; a long start is mostly the system prompt, the same each time."""
+    end = "".join(prompt.splitlines(keepends=True)[-_PROMPT_LINES:])[-_PROMPT_CHARACTERS:]
+    if len(prompt) - len(end) < _WORTH_FOLDING:
+        return Prompt("", prompt.rstrip())
+    return Prompt(_bounded(prompt[: -len(end)].rstrip()), end.strip("\n"))
+
+
+def _bounded(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}\n[{len(text) - _LONGEST:,} more characters]"

@@ -1,0 +1,129 @@
+"""All that the page knows of a run, read from the folder's small files. The models need not be there."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import read_json
+from raytune_ft.pipeline.document import Document
+from raytune_ft.pipeline.status import sweep_status
+from raytune_ft.pipeline.store import RunStore
+from raytune_ft.pipeline.sweep.ledger import Ledger
+from raytune_ft.report.logs import Series, first_and_last, read_series
+from raytune_ft.stages.folder import StageFolder, check_format
+
+Value = TypeVar("Value")
+
+
+@dataclass(eq=False)
+class StageReport:
+    name: str
+    kind: str
+    key: str
+    parent: str | None
+    state: str
+    facts: dict[str, Any]  # its record, or its progress until it has one
+    settings: dict[str, Any]
+    files: dict[str, str]  # from the run's folder
+    log: dict[str, Series]
+    held_out: dict[str, Series]
+    held_out_rows: int | None
+    answers: dict[str, Any]
+    groups: list[dict[str, Any]]  # GRPO's first and latest sampled answers
+
+    def last(self, name: str) -> Any:
+        """Its newest figure of that name."""
+        if name in self.log:
+            return float(self.log[name].values[-1])
+        return (self.facts.get("metrics") or {}).get(name)
+
+    @property
+    def steps(self) -> int:
+        return self.facts.get("steps") or max((int(series.steps[-1]) for series in self.log.values()), default=0)
+
+    @property
+    def peak_memory(self) -> float | None:
+        """Over all attempts: the logged peak starts again after a resume."""
+        return float(self.log["memory_gb"].values.max()) if "memory_gb" in self.log else self.last("memory_gb")
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        if self.kind != "grpo":
+            return {}
+        return {name: reward.get("weight", 1.0) for name, reward in self.settings.get("rewards", {}).items()}
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    alive: bool
+    model: str | None = None
+    stages: dict[str, StageReport] = field(default_factory=dict)
+    sweep: dict[str, Any] | None = None
+    damage: list[str] = field(default_factory=list)
+
+    def unless_damaged(self, read: Callable[..., Value], file: Path, *arguments: Any) -> Value | None:
+        """A file that only illustrates the run doesn't cost the whole page, which names it instead."""
+        try:
+            return read(file, *arguments)
+        except InputError as error:
+            self.damage.append(str(error).replace(f"{self.folder}{os.sep}", ""))
+            return None
+
+
+def read_run(folder: Path, alive: bool | None = None) -> Run:
+    store = RunStore.open(folder)
+    record = store.record()
+    run = Run(record.get("name") or store.path.name, store.path, store.is_in_use() if alive is None else alive)
+    job = run.unless_damaged(Document.read, store.job_file) or Document(store.job_file, {})
+    run.model = job.get(["model", "path"])
+    for name, planned in record["stages"].items():
+        settings = job.get(["stages", name], {})
+        run.stages[name] = _read_stage(run, name, planned, settings, store.stage_folder(name, planned["key"]))
+    if ledger := Ledger.current(store.path):
+        run.sweep = sweep_status(store, ledger, run.alive)
+    return run
+
+
+def _read_stage(
+    run: Run, name: str, planned: dict[str, Any], settings: dict[str, Any], folder: StageFolder
+) -> StageReport:
+    result_file = folder.path / "result.json"
+    if result := read_json(result_file):  # not `folder.result()`, which insists on the model's files
+        check_format(result, result_file)
+    facts = result or folder.progress()
+    state = "done" if result else facts.get("state", "pending")
+    places = result["files"] if result else {}
+    rows = run.unless_damaged(read_json, folder.row_figures(result.get("steps", 0))) if result else None
+    stage = StageReport(
+        name=name,
+        kind=planned["kind"].rpartition(":")[2],
+        key=planned["key"],
+        parent=planned["from"],
+        state="interrupted" if state == "running" and not run.alive else state,
+        facts=facts,
+        settings=settings,
+        files={what: os.path.relpath(folder.path / place, run.folder) for what, place in places.items()},
+        log=run.unless_damaged(read_series, folder.metrics) or {},
+        held_out=run.unless_damaged(read_series, folder.evaluations) or {},
+        held_out_rows=len(rows) if rows else None,
+        answers=run.unless_damaged(read_json, folder.path / "answers.json") or {},
+        groups=run.unless_damaged(first_and_last, folder.samples) or [],
+    )
+    _add_weighted_reward(stage)
+    return stage
+
+
+def _add_weighted_reward(stage: StageReport) -> None:
+    """Held-out rewards are logged one by one, while it is their weighted sum that GRPO is after."""
+    parts = [(stage.held_out.get(f"eval.rewards.{name}"), weight) for name, weight in stage.reward_weights.items()]
+    known = [(series, weight) for series, weight in parts if series]
+    if len(parts) > 1 and len({len(series.steps) for series, _ in known}) == 1:
+        total = np.sum([weight * series.values for series, weight in known], axis=0)
+        stage.held_out["eval.reward"] = Series(known[0][0].steps, total)

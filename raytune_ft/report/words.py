@@ -1,0 +1,95 @@
+"""Figures, settings and verdicts as text, alike on the page and in the terminal."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_PERCENTAGES = ("valid", "accuracy", "top1")
+_FIGURE_NAMES = {"score": "episode score", "valid": "valid actions", "arrived": "arrivals", "reward": "weighted reward"}
+_VERDICTS = {
+    "better": "It is better than the job's own settings",
+    "no better": "It is no better than the job's own settings, as far as these figures can tell",
+}
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def spoken_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s" if seconds >= 9.5 else f"{seconds:.1f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def number(name: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if name.endswith(_PERCENTAGES) and not name.startswith("eval.rewards."):
+        return f"{value:.1%}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def figure_name(figure: str) -> str:
+    name = figure.removeprefix("eval.")
+    if name.startswith("rewards."):
+        return f"reward {name.removeprefix('rewards.')}"
+    return _FIGURE_NAMES.get(name, name.replace("_", " "))
+
+
+def arrivals(figures: Mapping[str, Any]) -> str:
+    return f"{figures['arrived']}/{figures['episodes']}"
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """Each path's end: `learning_rate`, `format.weight`, or as much as tells it from the others."""
+    parts = [path.split(".") for path in paths]
+    names = []
+    for own in parts:
+        keep = 2 if own[-1] == "weight" or "lora" in own[-2:] else 1
+        while keep < len(own) and sum(other[-keep:] == own[-keep:] for other in parts) > 1:
+            keep += 1
+        names.append(".".join(own[-keep:]))
+    return names
+
+
+def setting(value: Any) -> str:
+    if value is None:
+        return "default"
+    return f"{value:.3g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
+
+
+def trial_figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}"
+
+
+def last_rung(trial: Mapping[str, Any]) -> float | None:
+    return trial["rungs"].get(max(trial["rungs"], default=""))
+
+
+def sweep_verdict(sweep: Mapping[str, Any]) -> list[str]:
+    """Nothing until the winner is confirmed."""
+    if not (found := sweep["confirmation"]):
+        return []
+    fresh = f"{sweep['metric']} is {_with_interval(found)} on {found['count']} fresh {found['unit']}"
+    sentences = [f"Trial {sweep['best']['number']} won: its {fresh}."]
+    if found["lead"]:
+        theirs = f"they give {trial_figure(found['own']['value'])}, and its lead is {_with_interval(found['lead'])}"
+        sentences.append(f"{_VERDICTS[found['verdict']]}: {theirs}.")
+    elif found["verdict"] == "own settings won":
+        sentences.append("These are the job's own settings: the search found nothing better.")
+    return sentences
+
+
+def _with_interval(found: Mapping[str, Any]) -> str:
+    if found["low"] is None:
+        return f"{trial_figure(found['value']) or 'unknown'} (too few for an interval)"
+    return f"{found['value']:.4f} (95% interval {found['low']:.4f} to {found['high']:.4f})"
