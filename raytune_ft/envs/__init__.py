@@ -1,1 +1,1 @@
-"""The environment interface and the built-in rover."""
+"""The environment interface, the built-in rover, and adapters to other libraries."""

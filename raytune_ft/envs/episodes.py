@@ -2,29 +2,39 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import cycle
 from numbers import Real
 from random import Random
-from typing import Any, Self, TypeVar
+from typing import Any, NotRequired, Self
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
-from raytune_ft.envs.interface import Turn
+from raytune_ft.envs.interface import Messages, Turn
+from raytune_ft.envs.replays import NotReproducible, Witness, prompt_digest
 from raytune_ft.envs.settings import BUILT_IN, EnvSpec
 
 MAX_EPISODE_STEPS = 10_000
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_TRIAL_SEEDS = (0, 3, 6)
+_TRIAL_STEPS = 8
 
 
 class State(TypedDict):
     task: str
     seed: int
     answers: list[str]
+    seen: NotRequired[str]  # see `state_row`
+
+
+def state_row(env: EnvSpec, state: State, prompt: Messages) -> dict[str, Any]:
+    """A training row. Its state notes the prompt, so that a replay in another process must arrive at the same."""
+    if not env.is_known_to_replay:
+        state = state | {"seen": f"{len(state['answers'])}:{prompt_digest(prompt)}"}
+    return {"prompt": prompt, "state": state}
 
 
 @dataclass(frozen=True)
@@ -40,8 +50,20 @@ class Description:
         return name or next(iter(self.drivers), None)
 
 
+_described: dict[str, Description] = {}
+
+
 def describe(spec: EnvSpec) -> Description:
     """Loads the environment, and raises InputError if it doesn't fit the interface or the options."""
+    if (key := spec.fingerprint()) not in _described:
+        description = _description(spec)
+        if not spec.is_known_to_replay:
+            _play_twice(spec, description)
+        _described[key] = description
+    return _described[key]
+
+
+def _description(spec: EnvSpec) -> Description:
     environment = _make(spec)
     try:
         if missing := [name for name in ("reset", "step") if not callable(getattr(environment, name, None))]:
@@ -50,24 +72,47 @@ def describe(spec: EnvSpec) -> Description:
         for task in spec.tasks or ():
             if task not in known:
                 raise InputError(f"{spec.use} has no task '{task}'; {did_you_mean(task, known)}")
+        if spec.use == "gymnasium":
+            environment.open(known[0])  # its actions are known only then
         drivers, lazy_answers = getattr(environment, "drivers", ()), getattr(environment, "lazy_answers", {})
         return Description(spec.tasks or known, list(drivers), _expert(environment), dict(lazy_answers))
     finally:
         getattr(environment, "close", lambda: None)()
 
 
+def _play_twice(spec: EnvSpec, description: Description) -> None:
+    """Finds most environments that aren't reproducible before anything is trained."""
+    driver, rng = description.choose_driver(None), Random(0)
+    try:
+        for task, seed in zip(cycle(description.tasks), _TRIAL_SEEDS):
+            with Episode(spec, task, seed) as episode:
+                while not episode.turn.done and len(episode.answers) < _TRIAL_STEPS:
+                    episode.step(episode.demonstrate(driver, rng) if driver else episode.stray(rng) or "")
+            Episode.at(spec, episode.state).close()
+    except NotReproducible as error:
+        raise InputError(str(error)) from error
+
+
 class Episode:
     def __init__(self, spec: EnvSpec, task: str, seed: int) -> None:
-        self._name, self._environment = spec.use, _make(spec)
+        self._name, self._environment = spec.name, _make(spec)
+        self._witness = None if spec.is_known_to_replay else Witness(f"{spec.fingerprint()} {seed} {task}")
         self.task, self.seed = task, seed
         self.answers: list[str] = []
         self.total_reward = 0.0
-        self.turn = self._checked(self._call("reset", task, seed))
+        with self._closed_on_failure():
+            self.turn = self._checked(self._call("reset", task, seed))
+            self._compare(None)
 
     @classmethod
     def at(cls, spec: EnvSpec, state: State) -> Self:
         episode = cls(spec, state["task"], state["seed"])
-        episode.play(state["answers"])
+        steps, _, digest = state.get("seen", "0:").partition(":")
+        with episode._closed_on_failure():
+            episode.play(state["answers"][: int(steps)])
+            if digest and digest != prompt_digest(episode.turn.prompt):
+                raise episode._differs("a replay gave another prompt than the row's")
+            episode.play(state["answers"][int(steps) :])
         return episode
 
     def __enter__(self) -> Self:
@@ -90,15 +135,13 @@ class Episode:
 
     def step(self, answer: str) -> Turn:
         if self.turn.done:
-            raise RunError(
-                f"{self._name}: task {self.task}, seed {self.seed} ended after {len(self.answers)} steps, before the "
-                "state to be replayed; the same task, seed and answers must give the same episode"
-            )
+            raise self._differs("it ended before the state to be replayed,")
         if len(self.answers) >= MAX_EPISODE_STEPS:
             raise RunError(f"{self._name}: an episode has not ended after {MAX_EPISODE_STEPS} steps; give it a limit")
         self.turn = self._checked(self._call("step", answer))
         self.answers.append(answer)
         self.total_reward += self.turn.reward
+        self._compare(answer)
         return self.turn
 
     def play(self, answers: Iterable[str]) -> None:
@@ -106,14 +149,31 @@ class Episode:
             self.step(answer)
 
     def demonstrate(self, driver: str, rng: Random) -> str:
-        return self._text("demonstrate", driver, rng)
+        return self._text("demonstrate", self._call("demonstrate", driver, rng))
 
     def stray(self, rng: Random) -> str | None:
-        return self._text("stray", rng) if hasattr(self._environment, "stray") else None
+        answer = self._call("stray", rng) if hasattr(self._environment, "stray") else None
+        return None if answer is None else self._text("stray", answer)
 
     def close(self) -> None:
         if hasattr(self._environment, "close"):
             self._call("close")
+
+    @contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            with suppress(RunError):  # the first failure is the one to report
+                self.close()
+            raise
+
+    def _compare(self, answer: str | None) -> None:
+        if self._witness and (change := self._witness.compare(answer, self.turn)):
+            raise self._differs(change)
+
+    def _differs(self, change: str) -> NotReproducible:
+        return NotReproducible.at(self._name, self.task, self.seed, len(self.answers), change)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
@@ -123,8 +183,8 @@ class Episode:
         except Exception as error:
             raise RunError(f"{self._name} failed in {method}: {plugins.describe_failure(error)}") from error
 
-    def _text(self, method: str, *arguments: Any) -> str:
-        if not isinstance(answer := self._call(method, *arguments), str):
+    def _text(self, method: str, answer: Any) -> str:
+        if not isinstance(answer, str):
             raise RunError(f"{self._name}: {method} should return text, not {answer!r:.80}")
         return answer
 
@@ -138,14 +198,6 @@ class Episode:
             if not isinstance(value, float | Real) or not math.isfinite(value):
                 raise RunError(f"{self._name}: a Turn's {name} should be a finite number, not {value!r:.80}")
         return turn
-
-
-def map_at_once(work: Callable[[Item], Result], items: Sequence[Item], concurrency: int) -> list[Result]:
-    """For work that waits on something else. After a failure, what has not started never does."""
-    if concurrency == 1 or len(items) < 2:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(concurrency) as threads:
-        return list(threads.map(work, items))
 
 
 def _expert(environment: Any) -> str | None:

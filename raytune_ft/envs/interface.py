@@ -24,7 +24,8 @@ class Turn:
 class Environment(Protocol):
     """Made anew for each episode, with the job file's options as keyword arguments.
 
-    The same task, seed and answers must give the same turns, since states are stored that way and replayed.
+    The same task, seed and answers must give the same turns, since states are stored that way and replayed;
+    where they don't, the run stops and says so.
     Any text is a possible answer, the empty one too, and every episode must end. These are optional:
 
     - `tasks`: the names of its tasks.

@@ -47,6 +47,7 @@ class Choice(Settings):
         checked = built_in[use].model_validate(options, context=info.context)
         return given | checked.model_dump(mode="json", by_alias=True)
 
-    def _digest(self, leave_out: set[str]) -> str:
+    def _digest(self, leave_out: set[str], **by_content: str) -> str:
+        """`by_content` stands in for options that name a file or a model."""
         use = plugins.fingerprint(self.use) if plugins.is_plugin(self.use) else self.use
-        return digest_of(self.model_dump(mode="json", exclude=leave_out) | {"use": use})
+        return digest_of(self.model_dump(mode="json", exclude=leave_out) | {"use": use} | by_content)

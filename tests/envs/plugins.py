@@ -1,5 +1,9 @@
 """Environments as a user would write them."""
 
+import os
+import random
+from dataclasses import replace
+
 from raytune_ft.envs.interface import Turn
 
 
@@ -38,3 +42,39 @@ class Broken(Counting):
 class NotANumber(Counting):
     def step(self, answer):
         return self._turn(float("nan"), True)
+
+
+class Drifting(Counting):
+    """Its rewards are random in the worlds from `since` on."""
+
+    def __init__(self, since):
+        self.since, self.prize = since, 1
+
+    def reset(self, task, seed):
+        self.noise = random.random() * (seed >= self.since)
+        return super().reset(task, seed)
+
+    def step(self, answer):
+        return replace(super().step(answer), reward=self.noise)
+
+
+class SeededByProcess(Counting):
+    def reset(self, task, seed):
+        return super().reset(task, seed + int(os.environ.get("PROCESS", 0)))
+
+
+class Mover:
+    """An adapter for an OpenEnv server."""
+
+    def __init__(self):
+        self.seen = []
+
+    def prompt(self, observation, info):
+        self.seen.append(observation["number"])
+        return str(self.seen)
+
+    def action(self, answer):
+        return {"by": 1} if answer == "up" else None
+
+    def demonstrate(self, observation, info, rng):
+        return "up"

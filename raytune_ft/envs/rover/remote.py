@@ -1,9 +1,7 @@
 """A rover on a server, ours or the public simulator's."""
 
 import math
-import time
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
 import httpx
@@ -13,13 +11,9 @@ from raytune_ft.envs.rover.actions import Action
 from raytune_ft.envs.rover.options import RoverOptions
 from raytune_ft.envs.rover.simulator import ARRIVED, BATTERY_DEAD, OUT_OF_STEPS, SENSOR_RANGE, Reading
 from raytune_ft.envs.rover.world import TASKS, TERRAINS, wrap
+from raytune_ft.envs.servers import WorthRetrying, http_client, retrying
 
 Result = TypeVar("Result")
-FIRST_PAUSE_SECONDS = 0.25
-
-
-class _WorthRetrying(Exception):
-    pass
 
 
 class RemoteRover:
@@ -27,7 +21,8 @@ class RemoteRover:
 
     def __init__(self, options: RoverOptions, task: str, seed: int) -> None:
         assert options.url is not None
-        self._url, self._retries, self._client = options.url, options.retries, _client(options.url, options.timeout)
+        self._url, self._retries, self._client = options.url, options.retries, http_client(options.url, options.timeout)
+        self._server = f"the rover server at {options.url}"
         self._task, self._seed = TASKS[task], seed
         self._actions: list[Action] = []
         self._reading = self._retrying(self._restart)
@@ -41,7 +36,7 @@ class RemoteRover:
         def attempt() -> tuple[Reading, float]:
             nonlocal in_step
             if not in_step and not math.isclose(self._restart().distance, self._reading.distance, abs_tol=1e-6):
-                raise RunError(f"the rover server at {self._url} gave another episode for the same task and seed")
+                raise RunError(f"{self._server} gave another episode for the same task and seed")
             in_step = False
             return self._step(action)
 
@@ -107,37 +102,20 @@ class RemoteRover:
         try:
             reply = self._client.post(route, json=body, params=query)
         except httpx.RequestError as error:
-            raise _WorthRetrying(f"POST {route}: {type(error).__name__}: {error}") from error
+            raise WorthRetrying(f"POST {route}: {type(error).__name__}: {error}") from error
         if reply.is_success:
             return reply.json()
         problem = f"POST {route}: status {reply.status_code}, {reply.text!r:.200}"
         forgotten = route == "/step" and reply.status_code == 404
         if forgotten or reply.is_server_error or reply.status_code == 429:
-            raise _WorthRetrying(problem)
-        raise RunError(f"the rover server at {self._url} refused a request ({problem}); check the url")
+            raise WorthRetrying(problem)
+        raise RunError(f"{self._server} refused a request ({problem}); check the url")
 
     def _retrying(self, attempt: Callable[[], Result]) -> Result:
-        failures = 0
-        while True:
-            try:
-                return attempt()
-            except _WorthRetrying as error:
-                if failures == self._retries:
-                    raise RunError(
-                        f"the rover server at {self._url} failed {failures + 1} times in a row ({error}); "
-                        "check that it is running, or raise the environment's timeout or retries"
-                    ) from error
-            except (LookupError, TypeError, ValueError, OverflowError) as error:
-                raise RunError(f"{self._url} does not answer like a rover server: {error!r}") from error
-            time.sleep(min(FIRST_PAUSE_SECONDS * 2**failures, 10))
-            failures += 1
-
-
-@cache
-def _client(url: str, timeout: float) -> httpx.Client:
-    """One per server and process, so that episodes share its connections. No proxy can reach our loopback."""
-    local = httpx.URL(url).host in ("localhost", "127.0.0.1", "::1")
-    return httpx.Client(base_url=url, timeout=timeout, trust_env=not local)
+        try:
+            return retrying(attempt, self._server, self._retries)
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise RunError(f"{self._url} does not answer like a rover server: {error!r}") from error
 
 
 def _number(value: Any) -> float:

@@ -3,20 +3,17 @@ import json
 import socket
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
-import uvicorn
 from fastapi.responses import PlainTextResponse
 
 from raytune_ft.cli.rover import serve
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.pools import InProcessPool
+from raytune_ft.envs import servers
 from raytune_ft.envs.episodes import Episode
-from raytune_ft.envs.rover import remote
 from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.rover.server import make_app
 from raytune_ft.envs.service import Simulators
@@ -24,7 +21,7 @@ from raytune_ft.envs.settings import EnvEval, EnvSpec
 from raytune_ft.evaluation.driving import drive
 from raytune_ft.rewards.service import Scorers, score_groups
 from raytune_ft.rewards.settings import RewardSpec
-from tests.envs.helpers import copying_policy
+from tests.envs.helpers import copying_policy, serving
 
 # Replies recorded from the public Planetary Rover Navigation server.
 TASKS, RESET, STEP, GRADER = json.loads(Path(__file__).with_name("wire.json").read_text())
@@ -42,20 +39,6 @@ class Faulty:
         await (self.meddle or self.app)(scope, receive, send)
 
 
-@contextmanager
-def serving(app):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off"))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
 @pytest.fixture(scope="module")
 def running():
     server = Faulty()
@@ -65,7 +48,7 @@ def running():
 
 @pytest.fixture
 def server(running, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(servers, "FIRST_PAUSE_SECONDS", 0)
     running.meddle = None
     return running
 
@@ -115,7 +98,7 @@ def test_the_store_forgets_the_episode_unused_for_longest(server):
 
 
 def test_the_command_serves_on_loopback():
-    command = [sys.executable, "-c", "from raytune_ft.cli.rover import app; app()", "--port", "0"]
+    command = [sys.executable, "-m", "raytune_ft", "rover", "serve", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = process.stdout.readline().split()[-1]

@@ -1,0 +1,55 @@
+"""What the clients of environments on a server share: the address, the connection and bounded retries."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import urlsplit
+
+from raytune_ft.core.errors import RunError
+
+if TYPE_CHECKING:
+    import httpx
+
+Result = TypeVar("Result")
+FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 10
+
+
+class WorthRetrying(Exception):
+    """A failure that may pass. Its message is the cause."""
+
+
+def server_url(url: str) -> str:
+    """For a settings validator."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+        raise ValueError("should look like http://host:port")
+    if parts.username is not None:
+        raise ValueError("should hold no password, since it is written to the run's folder")
+    return url.rstrip("/")
+
+
+def retrying(attempt: Callable[[], Result], server: str, retries: int) -> Result:
+    failures = 0
+    while True:
+        try:
+            return attempt()
+        except WorthRetrying as error:
+            if failures == retries:
+                often = f"{failures + 1} times in a row " if failures else ""
+                raise RunError(
+                    f"{server} failed {often}({error}); check that it is running, or raise the environment's "
+                    "timeout or retries"
+                ) from error
+        time.sleep(min(FIRST_PAUSE_SECONDS * 2**failures, _LONGEST_PAUSE_SECONDS))
+        failures += 1
+
+
+@cache
+def http_client(url: str, timeout: float) -> "httpx.Client":
+    """One per server and process, so that episodes share its connections. No proxy can reach our loopback."""
+    import httpx
+
+    local = httpx.URL(url).host in ("localhost", "127.0.0.1", "::1")
+    return httpx.Client(base_url=url, timeout=timeout, trust_env=not local)
