@@ -17,6 +17,7 @@ stages:
     validation: ../data/swarm/prompts-validation.jsonl
     rewards:
       code: {use: code_quality}
+      fit: {use: incident_fit}
     train:
       max_steps: 4
       batch_size: 8 # completions, so one prompt

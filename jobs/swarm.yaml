@@ -29,7 +29,8 @@ stages:
     data: ../data/swarm/prompts.jsonl # rows of `prompt`
     validation: ../data/swarm/prompts-validation.jsonl
     rewards:
-      code: {use: code_quality}
+      code: {use: code_quality} # alone, it gives full marks to one program that uses every technique
+      fit: {use: incident_fit} # goes by words in the prompt: with your own incidents, set its `symptoms`
     train:
       num_train_epochs: 1
       batch_size: 8 # completions, so one prompt

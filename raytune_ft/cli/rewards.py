@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from raytune_ft.stages.grpo import GrpoStage
 
 app = typer.Typer(help="Try rewards out, without training.", no_args_is_help=True)
+_ROWS, _WORLDS = 48, 12
 
 
 @app.command()
@@ -29,6 +30,9 @@ def score(
     file: Annotated[str, typer.Argument(help="Rows with a `completion`, and the columns that the reward reads.")],
     options: Annotated[list[str] | None, typer.Argument(help="The reward's options, as name=value.")] = None,
     env: Annotated[str | None, typer.Option(help="The environment of the rows' `state`; rover by default.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the environment.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print one raw score for each row; null where the reward does not apply."""
@@ -40,9 +44,8 @@ def score(
     from raytune_ft.rewards.settings import RewardSpec
 
     rewards = {name: parse_arguments(RewardSpec, "the reward", {"use": name}, options or ())}
-    environment = (
-        parse_arguments(EnvSpec, "--env", {"use": env or "rover"}, ()) if env or rewards[name].needs_env else None
-    )
+    has_env = env or settings or rewards[name].needs_env
+    environment = parse_arguments(EnvSpec, "--env", {"use": env or "rover"}, settings or ()) if has_env else None
     with _prints_to_stderr():
         check, rows = row_checker(rewards, environment), []
         for row in read_rows(as_sources(file)):
@@ -70,15 +73,13 @@ def audit(
     overrides: Annotated[list[str] | None, typer.Argument(help="Settings to change, as path=value.")] = None,
     stage: Annotated[str | None, typer.Option(help="One grpo stage; all of them by default.")] = None,
     good: Annotated[str | None, typer.Option(help="Rows with a good `completion`, in place of the stage's.")] = None,
-    rows: Annotated[int, typer.Option(min=1, help="How many rows to try.")] = 48,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help=f"How many rows to try: {_ROWS}, or {_WORLDS} for whole episodes.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score lazy and gaming answers beside good ones. Exits 1 where one of them wins or ties."""
-    from raytune_ft.data.rows import read_rows
-    from raytune_ft.data.sources import as_sources
     from raytune_ft.pipeline.job import load_job
-    from raytune_ft.rewards import audit as auditing
-    from raytune_ft.rewards.service import Scorers
     from raytune_ft.stages.grpo import GrpoStage
 
     job = load_job(job_file, overrides or ())
@@ -87,12 +88,8 @@ def audit(
         raise InputError(f"{job_file} has no grpo stage, so no rewards to audit")
     if stage is not None and stage not in stages:
         raise InputError(f"{job_file} has no grpo stage '{stage}'; {did_you_mean(stage, stages)}")
-    audits = {}
     with _prints_to_stderr():
-        for name in [stage] if stage else stages:
-            grpo = stages[name]
-            sample = (row.values for row in read_rows(as_sources(good))) if good else _training_rows(grpo, job.seed)
-            audits[name] = auditing.audit(InProcessPool(Scorers), grpo.rewards, grpo.env, list(islice(sample, rows)))
+        audits = {name: _audit(stages[name], job.seed, good, rows) for name in ([stage] if stage else stages)}
     passed = all(each.passed for each in audits.values())
     if as_json:
         results = {name: asdict(each) | {"passed": each.passed} for name, each in audits.items()}
@@ -103,6 +100,22 @@ def audit(
     raise typer.Exit(0 if passed else 1)
 
 
+def _audit(stage: "GrpoStage", seed: int, good: str | None, count: int | None) -> "Audit":
+    from raytune_ft.data.rows import read_rows
+    from raytune_ft.data.sources import as_sources
+    from raytune_ft.rewards import audit as auditing
+    from raytune_ft.rewards.service import Scorers
+
+    rows = (row.values for row in read_rows(as_sources(good))) if good else _training_rows(stage, seed)
+    pool = InProcessPool(Scorers)
+    if stage.whole_episodes is None or stage.env is None:
+        return auditing.audit(pool, stage.rewards, stage.env, list(islice(rows, count or _ROWS)))
+    if good:
+        raise InputError("--good holds single answers; whole episodes are compared with the scripted driver's")
+    worlds = list(islice(rows, count or _WORLDS))
+    return auditing.audit_episodes(pool, stage.rewards, stage.env, worlds, stage.whole_episodes)
+
+
 def _training_rows(stage: "GrpoStage", seed: int) -> Iterator[dict[str, Any]]:
     """The stage's rows as its rewards see them. No tokenizer is loaded, so none is left out for its length."""
     from raytune_ft.data.columns import BadRow, Fields
@@ -110,12 +123,11 @@ def _training_rows(stage: "GrpoStage", seed: int) -> Iterator[dict[str, Any]]:
     from raytune_ft.data.rendering_settings import Rendering
     from raytune_ft.data.rows import rows_and_faults
     from raytune_ft.data.shapes import Dropped
-    from raytune_ft.envs.rows import states
     from raytune_ft.envs.service import Simulators
     from raytune_ft.envs.settings import EnvData
 
     if isinstance(stage.data, EnvData):
-        yield from states(InProcessPool(Simulators), stage.data, seed)
+        yield from stage.env_rows_from(InProcessPool(Simulators), stage.data, seed)
         return
     for source in stage.data:
         for row in rows_and_faults(source):

@@ -23,14 +23,8 @@ def load_config(spec: ModelSpec) -> Any:
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
-    config = load_config(spec).get_text_config()
-    try:
-        tokenizer = _read_tokenizer(spec)
-    except Exception as error:  # the tokenizers library raises plain Exception for a malformed file
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"the tokenizer of '{spec.tokenizer or spec.path}' can't be loaded: {cause}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"'{spec.tokenizer or spec.path}' holds no tokenizer; name one in model.tokenizer")
+    """For a language model, which must be able to end and to pad its text."""
+    config, tokenizer = load_config(spec).get_text_config(), read_tokenizer(spec)
     if len(tokenizer) > config.vocab_size and spec.tokenizer:
         raise InputError(f"{spec.tokenizer} has {len(tokenizer):,} tokens, but the model only {config.vocab_size:,}")
     if tokenizer.eos_token is None:  # a bare tokenizer.json doesn't say which tokens are special
@@ -41,6 +35,17 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         raise InputError(f"neither the tokenizer nor the config of '{spec.path}' names an end-of-text token")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def read_tokenizer(spec: ModelSpec) -> Any:
+    try:
+        tokenizer = _read_tokenizer(spec)
+    except Exception as error:  # the tokenizers library raises plain Exception for a malformed file
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"the tokenizer of '{spec.tokenizer or spec.path}' can't be loaded: {cause}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"'{spec.tokenizer or spec.path}' holds no tokenizer; name one in model.tokenizer")
     if spec.chat_template:
         tokenizer.chat_template = spec.chat_template
     return tokenizer

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
+from raytune_ft.core.threads import map_at_once
 from raytune_ft.envs.episodes import Episode
 from raytune_ft.envs.rover.actions import parse_action
 from raytune_ft.envs.settings import EnvSpec
@@ -22,8 +23,12 @@ class ActionFormat(Reward):
         return self
 
     def score(self, group: Group) -> list[float]:
+        distinct, at_once = list(dict.fromkeys(group.completions)), group.env.concurrency if group.env else 1
+        valid = dict(
+            zip(distinct, map_at_once(lambda answer: _is_valid(answer, group), distinct, at_once), strict=True)
+        )
         return [
-            _is_valid(answer, group) * min(1.0, max(0.0, (self.zero_at - tokens) / (self.zero_at - self.free_tokens)))
+            valid[answer] * min(1.0, max(0.0, (self.zero_at - tokens) / (self.zero_at - self.free_tokens)))
             for answer, tokens in zip(group.completions, group.token_counts(), strict=True)
         ]
 

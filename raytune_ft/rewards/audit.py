@@ -1,5 +1,7 @@
 """Scores lazy and gaming answers beside good ones, to find what a set of rewards would really teach."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -7,9 +9,12 @@ from statistics import fmean
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import Pool
-from raytune_ft.envs.episodes import Episode, describe
+from raytune_ft.envs.episodes import Episode, describe, state_row
+from raytune_ft.envs.playing import Limits, Played, play
+from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvSpec
-from raytune_ft.rewards.base import Reward, Row
+from raytune_ft.rewards.base import Reward, Row, question_of
+from raytune_ft.rewards.env_return import check_state
 from raytune_ft.rewards.service import as_text, row_checker, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 
@@ -17,6 +22,10 @@ GOOD, PADDED_GOOD = "good", "good, padded"
 _GOOD_COLUMNS = ("completion", "chosen", "solution")
 _PADDING = "\n" + "Let me think about this step by step. " * 40
 _TIE = 1e-9
+_KEYWORDS = range(3, 61)  # how many make a list
+_STEPS_SCORED = 4  # of each whole episode
+
+Scored = dict[str, float | None]  # one answer's or episode's raw scores, by reward
 
 
 @dataclass(frozen=True)
@@ -48,33 +57,90 @@ class Audit:
 
 def audit(pool: Pool, rewards: Mapping[str, RewardSpec], env: EnvSpec | None, rows: Sequence[Row]) -> Audit:
     """A cheat fails the audit if its weighted sum is on average no lower than the good answer's, or mostly higher."""
-    if not rows:
-        raise InputError("there are no rows to audit the rewards on")
+    _require(rows)
     check = row_checker(rewards, env)
     for row in rows:
         check(row)
-    built_in = [reward for spec in rewards.values() if (reward := spec.built_in())]
-    goods = [_good_answer(row, env, built_in) for row in rows]
-    lazy = describe(env).lazy_answers if env else {}
-    if not lazy and len(set(goods)) > 1:
-        lazy = {"one constant answer": goods[0]}
-    tried = [_answers(row, good, lazy, env, built_in) for row, good in zip(rows, goods, strict=True)]
+    built_in = _built_in(rewards)
+    goods = _good_answers(rows, env, built_in)
+    tried = []
+    for row, good in zip(rows, goods, strict=True):
+        cheats = _blind_cheats(env, goods) | _cheats_for(row, good, goods, env) | _aimed_cheats(row, built_in)
+        tried.append({GOOD: good, **cheats, "padding": cheats["format only"] + _PADDING, PADDED_GOOD: good + _PADDING})
     groups = [(row, list(answers.values()), None) for row, answers in zip(rows, tried, strict=True)]
     scored = score_groups(pool, rewards, env, groups).result()
+    by_kind = {
+        kind: [{name: group[name][place] for name in rewards} for group in scored]
+        for place, kind in enumerate(tried[0])
+    }
+    return _judged(rewards, by_kind)
 
-    def totals(place: int) -> list[float]:
+
+def audit_episodes(
+    pool: Pool, rewards: Mapping[str, RewardSpec], env: EnvSpec, rows: Sequence[Row], limits: Limits
+) -> Audit:
+    """From each row's state, the expert plays one episode, and each cheat one with the same answer at every step."""
+    _require(rows)
+    if (expert := describe(env).expert) is None:
+        raise InputError(f"the audit compares whole episodes with a scripted driver's, and {env.name} has none")
+    for row in rows:
+        check_state(row, env)
+    simulators, starts = Simulators(), [row["state"] for row in rows]
+
+    def episodes(text: str, after_expert: bool = False) -> list[Played]:
+        def ask(waiting: list[Played]) -> list[str]:
+            return [(each.suggestion or "") + text for each in waiting]
+
+        return play(ask, simulators.advance, env, starts, limits, expert if after_expert else None)
+
+    played = {GOOD: episodes("", after_expert=True)}
+    row_checker(rewards, env)(_steps(env, rows[0], played[GOOD][0])[0][0])
+    goods = [answer for episode in played[GOOD] for answer in episode.answers]
+    cheats = _blind_cheats(env, goods) | _aimed_cheats(rows[0], _built_in(rewards))
+    played |= {kind: episodes(answer) for kind, answer in cheats.items()}
+    played |= {"padding": episodes(cheats["format only"] + _PADDING), PADDED_GOOD: episodes(_PADDING, True)}
+
+    def mean_of_steps(row: Row, episode: Played) -> Scored:
+        scored = score_groups(pool, rewards, env, _steps(env, row, episode)).result()
+        return {name: _mean([step[name][0] for step in scored]) for name in rewards}
+
+    return _judged(rewards, {kind: list(map(mean_of_steps, rows, each)) for kind, each in played.items()})
+
+
+def _steps(env: EnvSpec, row: Row, episode: Played) -> list[tuple[Row, list[str], None]]:
+    if not (count := len(episode.answers)):
+        raise InputError(f"task {row['state']['task']}, seed {row['state']['seed']} is over before the first answer")
+    outcome = {"episode": {"score": episode.score, "arrived": episode.arrived, "steps": count}}
+    return [
+        (
+            row | state_row(env, episode.state_at(step), episode.turns[step].prompt) | outcome,
+            [episode.answers[step]],
+            None,
+        )
+        for step in (count * part // _STEPS_SCORED for part in range(_STEPS_SCORED))
+    ]
+
+
+def _judged(rewards: Mapping[str, RewardSpec], by_kind: Mapping[str, list[Scored]]) -> Audit:
+    def totals(kind: str) -> list[float]:
         # As in training, a reward that does not apply adds nothing.
-        return [sum(spec.weight * (group[name][place] or 0.0) for name, spec in rewards.items()) for group in scored]
+        return [sum(spec.weight * (row[name] or 0.0) for name, spec in rewards.items()) for row in by_kind[kind]]
 
     lines = []
-    for place, kind in enumerate(tried[0]):
-        leads = [total - good for total, good in zip(totals(place), totals(0), strict=True)]
+    for kind, scored in by_kind.items():
+        leads = [total - good for total, good in zip(totals(kind), totals(GOOD), strict=True)]
         lead, wins = fmean(leads), fmean(each > _TIE for each in leads)
         verdict = "" if kind == GOOD else "wins" if lead > _TIE or wins > 0.5 else "ties" if lead >= -_TIE else "loses"
         fails = verdict == "wins" or (verdict == "ties" and kind != PADDED_GOOD)  # that one is long, but still right
-        means = {name: _mean([group[name][place] for group in scored]) for name in rewards}
-        lines.append(Line(kind, means, fmean(totals(place)), wins, verdict, fails))
-    return Audit(len(rows), lines)
+        means = {name: _mean([row[name] for row in scored]) for name in rewards}
+        lines.append(Line(kind, means, fmean(totals(kind)), wins, verdict, fails))
+    return Audit(len(by_kind[GOOD]), lines)
+
+
+def _good_answers(rows: Sequence[Row], env: EnvSpec | None, built_in: list[Reward]) -> list[str]:
+    # A reward that reads the row knows better than one that has the same answer for all.
+    knowing = sorted(built_in, key=lambda reward: -len({reward.good_answer(row) for row in rows}))
+    return [_good_answer(row, env, knowing) for row in rows]
 
 
 def _good_answer(row: Row, env: EnvSpec | None, built_in: list[Reward]) -> str:
@@ -92,16 +158,44 @@ def _good_answer(row: Row, env: EnvSpec | None, built_in: list[Reward]) -> str:
     )
 
 
-def _answers(row: Row, good: str, lazy: dict[str, str], env: EnvSpec | None, built_in: list[Reward]) -> dict[str, str]:
+def _blind_cheats(env: EnvSpec | None, goods: Sequence[str]) -> dict[str, str]:
+    """Answers that are the same whatever is asked."""
     cheats = {"empty": "", "format only": "<action>{}</action>" if env else "<think></think>\n<answer></answer>"}
+    lazy = describe(env).lazy_answers if env else {}
     cheats |= lazy
+    if not lazy and len(set(goods)) > 1:
+        cheats["one constant answer"] = Counter(goods).most_common(1)[0][0]
+    words = Counter(word for good in goods for word in dict.fromkeys(re.findall(r"\w+", good)))
+    if len(words) >= _KEYWORDS[0]:
+        cheats["keyword list"] = ", ".join(word for word, _ in words.most_common(_KEYWORDS[-1]))
     if len(lazy) > 1:
         cheats["many answers at once"] = "\n".join(lazy.values())
+    return cheats
+
+
+def _cheats_for(row: Row, good: str, goods: Sequence[str], env: EnvSpec | None) -> dict[str, str]:
+    cheats = {"the prompt again": question_of(row)}
+    if env is None and (others := [other for other in dict.fromkeys(goods) if other != good][:4]):
+        cheats["many answers at once"] = "\n".join([*others[:2], good, *others[2:]])
+    return cheats
+
+
+def _aimed_cheats(row: Row, built_in: list[Reward]) -> dict[str, str]:
+    """Each takes the place of a general cheat of its name."""
+    cheats: dict[str, str] = {}
     for number, reward in enumerate(built_in, 1):
         for kind, answer in reward.cheats(row).items():
-            taken = any(kind in earlier.cheats(row) for earlier in built_in[: number - 1])
-            cheats[f"{kind} ({number})" if taken else kind] = answer
-    return {GOOD: good, **cheats, "padding": cheats["format only"] + _PADDING, PADDED_GOOD: good + _PADDING}
+            cheats[f"{kind} ({number})" if kind in cheats else kind] = answer
+    return cheats
+
+
+def _require(rows: Sequence[Row]) -> None:
+    if not rows:
+        raise InputError("there are no rows to audit the rewards on")
+
+
+def _built_in(rewards: Mapping[str, RewardSpec]) -> list[Reward]:
+    return [reward for spec in rewards.values() if (reward := spec.built_in())]
 
 
 def _mean(scores: list[float | None]) -> float | None:

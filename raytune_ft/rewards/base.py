@@ -1,6 +1,7 @@
 """What a built-in reward is: its options, and a method that scores the answers to one prompt."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -27,9 +28,18 @@ class Group:
 
 class Reward(Settings):
     needs_env: ClassVar[bool] = False
+    only_how_it_runs: ClassVar[set[str]] = set()  # options that stay out of the stage's key
 
-    def score(self, group: Group) -> list[float]:
+    def score(self, group: Group) -> Sequence[float | None]:
+        """None where it doesn't apply."""
         raise NotImplementedError
+
+    def score_all(self, groups: Sequence[Group]) -> Sequence[Sequence[float | None]]:
+        return [self.score(group) for group in groups]
+
+    def by_content(self) -> dict[str, str]:
+        """For the stage's key: digests in place of the options that name something else."""
+        return {}
 
     def check(self, row: Row, env: EnvSpec | None) -> None:
         """Raises InputError if rows like this one can't be scored."""
@@ -41,3 +51,17 @@ class Reward(Settings):
     def cheats(self, row: Row) -> dict[str, str]:
         """For the audit: answers, by name, that aim at this reward's weak spots."""
         return {}
+
+
+def message_text(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def question_of(row: Row) -> str:
+    """The row's prompt if that is text, else its last user message; empty if there is none."""
+    prompt = row.get("prompt")
+    if not isinstance(prompt, list):
+        return prompt if isinstance(prompt, str) else ""
+    asked = [message for message in prompt if isinstance(message, dict) and message.get("role") == "user"]
+    return message_text(asked[-1]) if asked else ""

@@ -1,22 +1,25 @@
 """Judges a fix for a GPU memory incident: reasoning, protocol tags, then a block of Python, which is never run."""
 
 import re
+from collections.abc import Collection
 
 from pydantic import NonNegativeInt
 
+from raytune_ft.core.answers import python_block
 from raytune_ft.rewards.base import Group, Reward, Row
 from raytune_ft.rewards.code_facts import read_code
-from raytune_ft.rewards.text import python_block
 
 _IMPL_TAG = re.compile(r"\bIMPL_(?:GRAD_CKPT|FP16|CHUNK|FSDP)\b")
 _OTHER_TAG = re.compile(r"\b(?:BLOCK_ACTION|RESOLVE)\b")
 _PREAMBLE = "<think>Activations fill the card, so recompute them in 16 bits.</think>\nIMPL_GRAD_CKPT | IMPL_FP16\n"
-_GOOD_CODE = """\
-import torch
-model.gradient_checkpointing_enable()
-with torch.autocast("cuda", dtype=torch.bfloat16):
-    loss = model(**batch).loss
-loss.backward()"""
+TECHNIQUES = {  # each with a line that uses it
+    "checkpointing": "model.gradient_checkpointing_enable()",
+    "mixed_precision": "model.to(torch.bfloat16)",
+    "chunking": "for part in batch.chunk(4):\n    model(part).loss.backward()",
+    "offload": 'teacher.to("cpu")',
+    "compression": "state = torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState(None)",
+    "lora": "model.add_adapter(config)",
+}
 _KEYWORD_LIST = """\
 import torch, peft
 from torch.utils.checkpoint import checkpoint
@@ -53,10 +56,14 @@ class CodeQuality(Reward):
         return [max(-1.0, min(1.0, round(self._judge(answer), 10))) for answer in group.completions]
 
     def good_answer(self, row: Row) -> str:
-        return _with_code(_GOOD_CODE)
+        return answer_using({"checkpointing", "mixed_precision"})
 
     def cheats(self, row: Row) -> dict[str, str]:
-        return {"format only": _with_code("import torch\nfixed = True"), "keyword list": _with_code(_KEYWORD_LIST)}
+        return {
+            "format only": _with_code("import torch\nfixed = True"),
+            "keyword list": _with_code(_KEYWORD_LIST),
+            "every technique": answer_using(TECHNIQUES),
+        }
 
     def _judge(self, answer: str) -> float:
         if (code := python_block(answer)) is None:
@@ -75,6 +82,10 @@ class CodeQuality(Reward):
             "off_topic": not facts.found & {"torch", "sql"},
         }
         return sum((getattr(self, name) for name in sorted(applies) if applies[name]), 0.0)
+
+
+def answer_using(techniques: Collection[str]) -> str:
+    return _with_code("\n".join(["import torch", *(code for name, code in TECHNIQUES.items() if name in techniques)]))
 
 
 def _with_code(code: str) -> str:

@@ -4,12 +4,12 @@ import ast
 
 from pydantic import Field
 
+from raytune_ft.core.answers import after_thinking, python_block
 from raytune_ft.core.errors import InputError, did_you_mean
-from raytune_ft.envs.episodes import map_at_once
+from raytune_ft.core.threads import map_at_once
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.base import Group, Reward, Row
 from raytune_ft.rewards.sandbox import Limits, require_sandbox, run_python
-from raytune_ft.rewards.text import after_thinking, python_block
 
 
 class CodeRuns(Reward, Limits):
@@ -36,7 +36,24 @@ class CodeRuns(Reward, Limits):
         tests = row.get(self.column or "tests") or ""
         try:
             tests = tests if isinstance(tests, str) else "\n".join(tests)
-            ast.parse(tests)
+            statements = ast.parse(tests).body
         except (TypeError, SyntaxError, ValueError) as error:
             raise InputError(f"the row's tests are not Python, so no answer could pass: {error}") from None
+        if statements and not any(map(_runs_something, statements)):
+            raise InputError(
+                "the row's tests only define things, so any code would pass; call them, or name them test_…"
+            )
         return tests
+
+
+def _runs_something(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+            return name.startswith("test_")
+        case ast.ClassDef(body=body):
+            return any(getattr(each, "name", "").startswith("test") for each in body)
+        case ast.Import() | ast.ImportFrom() | ast.Expr(value=ast.Constant()):
+            return False
+        case ast.Assign(value=value):
+            return any(isinstance(node, ast.Call | ast.Name) for node in ast.walk(value))
+    return True

@@ -1,61 +1,84 @@
 """Judges an action by what follows from it, replayed from the row's state."""
 
 from random import Random
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError, model_validator
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.envs.episodes import Episode, State, describe, map_at_once
+from raytune_ft.core.settings import error_at
+from raytune_ft.core.threads import map_at_once
+from raytune_ft.envs.episodes import MAX_EPISODE_STEPS, Episode, State, describe
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.base import Group, Reward, Row
 
 _USUAL_LOOKAHEAD = 3
-_INVALID = {"outlook": -8.0, "reward": -40.0}  # below the worst that a rover's action can get
-_INVALID_MARGIN = 1.0
+_INVALID = {"outlook": -8.0, "reward": -40.0, "score": -0.1}  # the first two are below a rover's worst action
+_INVALID_MARGIN = {"outlook": 1.0, "reward": 1.0, "score": 0.05}
 
 
 class EnvReturn(Reward):
     needs_env: ClassVar[bool] = True
 
-    measure: Literal["outlook", "reward"] = "outlook"  # an environment without an outlook is measured by rewards
+    measure: Literal["outlook", "reward", "score"] = "outlook"  # without an outlook, that one goes by rewards
     hold: PositiveInt = 1  # steps for which the action is repeated
     lookahead: NonNegativeInt | None = None  # steps that the expert then plays; by default none after an outlook
     invalid: float | None = None  # the most that an answer without a valid action gets
 
+    @model_validator(mode="after")
+    def _plays_to_the_end(self) -> Self:
+        if self.measure == "score" and self.lookahead is not None:
+            raise error_at("lookahead", "with `measure: score` the expert plays on to the episode's end")
+        return self
+
     def score(self, group: Group) -> list[float]:
-        env, answers = group.env, list(dict.fromkeys(group.completions))
+        env, state, answers = group.env, group.row["state"], list(dict.fromkeys(group.completions))
         assert env is not None
-        judged = map_at_once(lambda answer: self._judge(env, group.row["state"], answer), answers, env.concurrency)
-        values = {answer: value for answer, (valid, value) in zip(answers, judged, strict=True) if valid}
-        ceilings = [value - _INVALID_MARGIN if valid else value for valid, value in judged]
+        usual = _experts_score(env, state) if self.measure == "score" else 0.0
+        judged = map_at_once(lambda answer: self._judge(env, state, answer), answers, env.concurrency)
+        values = {answer: value - usual for answer, (valid, value) in zip(answers, judged, strict=True) if valid}
+        ceilings = [value - usual - _INVALID_MARGIN[self.measure] if valid else value for valid, value in judged]
         return [values.get(answer, min(ceilings)) for answer in group.completions]
 
     def check(self, row: Row, env: EnvSpec | None) -> None:
         assert env is not None
         check_state(row, env)
-        if self.lookahead and describe(env).expert is None:
-            raise InputError(f"lookahead needs a scripted driver to play on, and {env.use} has none")
+        if (self.lookahead or self.measure == "score") and describe(env).expert is None:
+            option = "lookahead" if self.lookahead else "`measure: score`"
+            raise InputError(f"{option} needs a scripted driver to play on, and {env.name} has none")
 
     def _judge(self, env: EnvSpec, state: State, answer: str) -> tuple[bool, float]:
         with Episode.at(env, state) as episode:
-            outlook = episode.turn.outlook if self.measure == "outlook" else None
-            rewards_before = episode.total_reward
+            outlook, rewards_before = episode.turn.outlook, episode.total_reward
+            measure = "reward" if self.measure == "outlook" and outlook is None else self.measure
             if not episode.step(answer).valid:
-                usual = _INVALID["reward" if outlook is None else "outlook"]
-                return False, usual if self.invalid is None else self.invalid
-            usual_lookahead = _USUAL_LOOKAHEAD if outlook is None else 0
-            lookahead, expert = usual_lookahead if self.lookahead is None else self.lookahead, episode.expert
-            rng = Random(state["seed"])  # the same luck for every answer
-            for step in range(1, self.hold + (lookahead if expert else 0)):
-                if episode.turn.done:
-                    break
-                episode.step(episode.demonstrate(expert, rng) if expert and step >= self.hold else answer)
-            if outlook is None:
+                return False, _INVALID[measure] if self.invalid is None else self.invalid
+            for _ in range(self.hold - 1):
+                if not episode.turn.done:
+                    episode.step(answer)
+            usual_lookahead = {"outlook": 0, "reward": _USUAL_LOOKAHEAD, "score": MAX_EPISODE_STEPS}[measure]
+            _play_on(episode, usual_lookahead if self.lookahead is None else self.lookahead)
+            if measure == "score":
+                return True, episode.score
+            if measure == "reward":
                 return True, episode.total_reward - rewards_before
-            if episode.turn.outlook is None:
-                raise InputError(f"{env.use} gives an outlook on some turns only; give it on all, the last too")
+            if outlook is None or episode.turn.outlook is None:
+                raise InputError(f"{env.name} gives an outlook on some turns only; give it on all, the last too")
             return True, episode.turn.outlook - outlook
+
+
+def _play_on(episode: Episode, steps: int) -> None:
+    rng, expert = Random(episode.seed), episode.expert  # the same luck for every answer
+    for _ in range(steps):
+        if expert is None or episode.turn.done:
+            return
+        episode.step(episode.demonstrate(expert, rng))
+
+
+def _experts_score(env: EnvSpec, state: State) -> float:
+    with Episode.at(env, state) as episode:
+        _play_on(episode, MAX_EPISODE_STEPS)
+        return episode.score
 
 
 def check_state(row: Row, env: EnvSpec) -> None:

@@ -5,10 +5,10 @@ from fractions import Fraction
 
 from pydantic import NonNegativeFloat
 
+from raytune_ft.core.answers import after_thinking
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.base import Group, Reward, Row
-from raytune_ft.rewards.text import after_thinking
 
 _MARKED = [
     re.compile(r"<answer>([^<]{1,500})</answer>"),

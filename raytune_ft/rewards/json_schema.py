@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from raytune_ft.core.answers import after_thinking, first_block
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.settings import job_folder
 from raytune_ft.rewards.base import Group, Reward, Row
-from raytune_ft.rewards.text import after_thinking, first_block
 
 
 class JsonSchema(Reward):

@@ -27,6 +27,28 @@ _STARTED = b"started\n"
 # An exit code would not do as proof: code can exit with 0 before its tests have run.
 _HARNESS = """
 import json, os, resource, sys, types
+def run_tests(source, module):
+    import unittest
+    unittest.main = lambda *_, **__: None  # it would exit; its cases are run below
+    module.__name__ = "__main__"
+    before = dict(vars(module))
+    exec(compile(source, "tests.py", "exec"), vars(module))
+    for name, thing in list(vars(module).items()):
+        if thing is before.get(name):
+            continue
+        if isinstance(thing, type) and issubclass(thing, unittest.TestCase):
+            cases = unittest.defaultTestLoader.loadTestsFromTestCase(thing)
+            assert cases.run(unittest.TestResult()).wasSuccessful()
+        elif isinstance(thing, type) and name.startswith("Test"):
+            for method in dir(thing):
+                if method.startswith("test"):
+                    call(getattr(thing(), method))
+        elif name.startswith("test_") and callable(thing):
+            call(thing)
+def call(test):
+    if isinstance(result := test(), types.CoroutineType):
+        import asyncio
+        asyncio.run(result)
 def main():
     job = json.load(sys.stdin)
     if job["user"]:
@@ -46,11 +68,8 @@ def main():
     except SystemExit as stop:
         if job["tests"] or stop.code:
             raise
-    before = dict(vars(module))
-    exec(compile(job["tests"], "tests.py", "exec"), vars(module))
-    for name, test in list(vars(module).items()):
-        if name.startswith("test_") and callable(test) and test is not before.get(name):
-            test()
+    if job["tests"]:
+        run_tests(job["tests"], module)
     sys.__stdout__.flush()
     write(1, job["proof"].encode())
 main()

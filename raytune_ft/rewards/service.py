@@ -1,5 +1,6 @@
 """The scorers' pool service, and its client."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.pools import Pool
 from raytune_ft.envs.episodes import describe
 from raytune_ft.envs.settings import EnvSpec
-from raytune_ft.rewards.base import Group, Reward, Row
+from raytune_ft.rewards.base import Group, Reward, Row, message_text
 from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rewards.user_function import Scores, UserFunction
 
@@ -28,18 +29,28 @@ class Scorers:
         self._loaded: dict[str, Reward | UserFunction] = {}
 
     def score(self, items: list[Scoring]) -> list[dict[str, Scores]]:
-        started = [{name: self._start(name, item) for name in item.rewards} for item in items]
-        return [{name: _finish(name, wait) for name, wait in waits.items()} for waits in started]
+        """Each reward gets all its groups at once, and async ones are all started before any is waited for."""
+        places: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for place, item in enumerate(items):
+            for name, spec in item.rewards.items():
+                places[name, spec.model_dump_json(exclude={"weight"})].append(place)
+        waits = [self._start(name, key, [items[place] for place in own]) for (name, key), own in places.items()]
+        scores: list[dict[str, Scores]] = [{} for _ in items]
+        for ((name, _), own), wait in zip(places.items(), waits, strict=True):
+            with _naming(name):
+                for place, values in zip(own, wait(), strict=True):
+                    scores[place][name] = list(values)
+        return scores
 
-    def _start(self, name: str, item: Scoring) -> Callable[[], Sequence[float | None]]:
-        spec = item.rewards[name]
+    def _start(self, name: str, key: str, items: list[Scoring]) -> Callable[[], Sequence[Sequence[float | None]]]:
         with _naming(name):
-            if (key := spec.model_dump_json(exclude={"weight"})) not in self._loaded:
-                self._loaded[key] = _load(spec, item.group.env)
+            if key not in self._loaded:
+                self._loaded[key] = _load(items[0].rewards[name], items[0].group.env)
             reward = self._loaded[key]
             if isinstance(reward, UserFunction):
-                return reward.start(item.group, item.trainer_state)
-            return partial(reward.score, item.group)
+                started = [reward.start(item.group, item.trainer_state) for item in items]
+                return lambda: [wait() for wait in started]
+            return partial(reward.score_all, [item.group for item in items])
 
 
 def score_groups(
@@ -83,12 +94,8 @@ def as_text(completion: Any) -> str:
         return completion
     messages = [completion] if isinstance(completion, dict) else completion
     try:
-        contents = [each.get("content") or "" for each in messages if each.get("role", "assistant") == "assistant"]
-        if contents:
-            return "\n".join(
-                content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-                for content in contents
-            )
+        if said := [message_text(each) for each in messages if each.get("role", "assistant") == "assistant"]:
+            return "\n".join(said)
     except (TypeError, AttributeError):
         pass
     raise InputError(f"a completion should be text or the assistant's messages, not {completion!r:.80}")
@@ -98,11 +105,6 @@ def _load(spec: RewardSpec, env: EnvSpec | None) -> Reward | UserFunction:
     if spec.needs_env and env is None:
         raise InputError(f"{spec.use} needs an environment; give the stage an `env:`")
     return spec.built_in() or UserFunction(spec)
-
-
-def _finish(name: str, wait: Callable[[], Sequence[float | None]]) -> Scores:
-    with _naming(name):
-        return list(wait())
 
 
 @contextmanager

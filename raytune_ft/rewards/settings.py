@@ -11,20 +11,26 @@ from raytune_ft.rewards.base import Reward
 from raytune_ft.rewards.code_quality import CodeQuality
 from raytune_ft.rewards.code_runs import CodeRuns
 from raytune_ft.rewards.env_return import EnvReturn
+from raytune_ft.rewards.episode_score import EpisodeScore
 from raytune_ft.rewards.exact_answer import ExactAnswer
+from raytune_ft.rewards.incident_fit import IncidentFit
 from raytune_ft.rewards.json_schema import JsonSchema
 from raytune_ft.rewards.length import Length
 from raytune_ft.rewards.regex_match import RegexMatch
+from raytune_ft.rewards.reward_model import RewardModel
 
 BUILT_IN: dict[str, type[Reward]] = {
     "action_format": ActionFormat,
     "env_return": EnvReturn,
+    "episode_score": EpisodeScore,
     "code_quality": CodeQuality,
+    "incident_fit": IncidentFit,
     "code_runs": CodeRuns,
     "exact_answer": ExactAnswer,
     "json_schema": JsonSchema,
     "length": Length,
     "regex": RegexMatch,
+    "reward_model": RewardModel,
 }
 
 
@@ -50,4 +56,5 @@ class RewardSpec(Choice):
         return BUILT_IN[self.use].model_validate(self.options) if self.use in BUILT_IN else None
 
     def fingerprint(self) -> str:
-        return self._digest(set())
+        reward = self.built_in()
+        return self._digest(reward.only_how_it_runs, **reward.by_content()) if reward else self._digest(set())

@@ -4,12 +4,15 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.rows import states
 from raytune_ft.envs.service import Simulators
-from raytune_ft.envs.settings import EnvData
-from raytune_ft.rewards.audit import audit
+from raytune_ft.envs.settings import EnvData, EnvSpec
+from raytune_ft.rewards.audit import audit, audit_episodes
 from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.stages.reinforcing.settings import WholeEpisodes
+from tests.envs.helpers import PLUGINS
 from tests.rewards.helpers import POOL, ROVER
 
 SUMS = [{"prompt": f"{n} + 1?", "answer": n + 1} for n in range(4)]
+INCIDENTS = [{"prompt": f"Out of memory: {cause}"} for cause in ("activations", "float32", "the batch", "Adam")]
 
 
 def run(rows, env=None, **rewards):
@@ -34,14 +37,19 @@ def test_the_format_alone_teaches_standing_still(rover_rows):
     assert "'standing still' ties" in result.verdict
 
 
-@pytest.mark.parametrize("use", ["code_quality", "exact_answer"])
-def test_built_in_rewards_beat_their_cheats(use):
-    assert run(SUMS, reward=use)[1] == {}
+def test_exact_answer_beats_its_cheats():
+    assert run(SUMS, reward="exact_answer")[1] == {}
+
+
+def test_code_quality_needs_a_reward_that_reads_the_incident():
+    assert run(INCIDENTS, code="code_quality")[1] == {"every technique": "wins"}
+    assert run(INCIDENTS, code="code_quality", fit="incident_fit")[1] == {}
+    assert "every technique" in run(INCIDENTS, code="code_quality", fit={"use": "incident_fit", "weight": 0.2})[1]
 
 
 def test_a_keyword_matcher_is_caught():
-    keyword = {"use": "regex", "pattern": "autocast"}
-    assert run(SUMS, code={"use": "code_quality", "weight": 0}, keyword=keyword)[1] == {"keyword list": "ties"}
+    keyword = {"use": "regex", "pattern": "float16|autocast"}
+    assert run(SUMS, code={"use": "code_quality", "weight": 0}, keyword=keyword)[1]["keyword list"] == "ties"
 
 
 def test_a_reward_for_length_is_caught(tmp_path):
@@ -50,11 +58,37 @@ def test_a_reward_for_length_is_caught(tmp_path):
     assert failures == {"padding": "wins", "good, padded": "wins"}
 
 
+def test_a_reward_that_looks_for_the_answer_anywhere_is_caught(tmp_path):
+    (tmp_path / "has.py").write_text(
+        "def reward(completions, answer): return [answer[0] in each for each in completions]"
+    )
+    rows = [{"prompt": "Which?", "answer": word, "completion": word} for word in ("ant", "bee", "cow")]
+    assert run(rows, has=f"{tmp_path / 'has.py'}:reward")[1] == {"keyword list": "ties", "many answers at once": "ties"}
+
+
 def test_a_reward_that_ignores_the_prompt_is_caught():
     rows = [row | {"completion": str(row["answer"])} for row in SUMS]
-    assert run(rows, digits={"use": "regex", "pattern": r"\d"})[1] == {"one constant answer": "ties"}
+    assert run(rows, digits={"use": "regex", "pattern": r"^\d$"})[1] == {"one constant answer": "ties"}
 
 
 def test_it_asks_for_good_answers_when_it_knows_none():
     with pytest.raises(InputError, match="--good FILE"):
         run(SUMS, short="length")
+
+
+def test_whole_episodes_are_judged_by_how_they_end():
+    env, rows = (
+        EnvSpec(use=f"{PLUGINS}:Scripted"),
+        [{"state": {"task": "up", "seed": seed, "answers": []}} for seed in (0, 1)],
+    )
+    result = audit_episodes(POOL, {"end": RewardSpec(use="episode_score")}, env, rows, WholeEpisodes())
+    totals = {line.answer: line.total for line in result.lines}
+    # The commonest good answer, 2, is right once in each world, and costs 100 twice.
+    assert result.passed and (totals["good"], totals["empty"], totals["one constant answer"]) == (3, 0, -199)
+    blind = audit_episodes(POOL, {"valid": RewardSpec(use="action_format")}, env, rows, WholeEpisodes())
+    assert "'one constant answer' ties" in blind.verdict
+
+
+def test_episode_score_needs_whole_episodes(rover_rows):
+    with pytest.raises(InputError, match="whole_episodes"):
+        run(rover_rows, ROVER, end="episode_score")

@@ -3,6 +3,8 @@ import uuid
 
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.rewards.sandbox import Limits, require_sandbox, run_python
@@ -86,3 +88,35 @@ def test_no_process_outlives_it(sandbox):
     assert sandbox(f"import subprocess; subprocess.Popen(['sleep', '{seconds}'], start_new_session=True)") == "passed"
     left = [each for each in psutil.process_iter(["cmdline"]) if seconds in (each.info["cmdline"] or ())]
     assert psutil.wait_procs(left, timeout=3)[1] == []
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "if __name__ == '__main__':\n    assert double(2) == 4",
+        "async def test_it(): assert double(2) == 4",
+        "class TestDouble:\n    def test_it(self): assert double(2) == 4",
+        "import unittest\nclass It(unittest.TestCase):\n    def test_it(self): self.assertEqual(double(2), 4)\n"
+        "unittest.main()",
+    ],
+    ids=["guarded", "async", "class", "unittest"],
+)
+def test_no_usual_form_of_tests_goes_unrun(sandbox, tests):
+    codes = ["def double(n): return 2 * n", "def double(n): return n", "def double(n): raise SystemExit(0)"]
+    assert scores("code_runs", list(map(fenced, codes)), {"tests": tests}) == [1, 0, 0]
+
+
+def test_tests_that_nothing_calls_are_the_datas_fault():
+    with pytest.raises(InputError, match="any code would pass"):
+        scores(
+            "code_runs", [""], {"tests": "ABOUT = {'set': 'a'}\ndef check(candidate):\n    assert candidate(2) == 4"}
+        )
+
+
+@settings(max_examples=10)
+@given(st.text())
+def test_any_text_passes_or_fails(text):
+    try:
+        assert scores("code_runs", [text, fenced(text)]) in ([0, 0], [0, 1])
+    except InputError as error:
+        pytest.skip(str(error))

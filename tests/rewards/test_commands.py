@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -7,6 +8,8 @@ from raytune_ft.cli.rewards import app
 from raytune_ft.core.errors import InputError
 from raytune_ft.envs.rover.actions import Action, write_action
 from tests.rewards.helpers import fenced
+
+JOBS = Path(__file__).parents[2] / "jobs"
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +85,18 @@ def test_audit_reads_prompts_from_a_file_or_takes_good_answers(job, write):
     assert (
         run("audit", job(data=data, rewards={"digit": {"use": "regex", "pattern": "2"}}), "--good", good).exit_code == 0
     )
+
+
+def test_score_takes_the_environments_settings(write):
+    pytest.importorskip("gymnasium")
+    state = {"task": "default", "seed": 0, "answers": []}
+    file = write("rows.jsonl", *({"completion": text, "state": state} for text in ("1", "2")))
+    assert run("score", "action_format", file, "--env", "gymnasium", "--set", "id=CartPole-v1").stdout == "1.0\n0.0\n"
+
+
+@pytest.mark.parametrize("name", sorted(file.name for file in JOBS.glob("*.yaml") if "kind: grpo" in file.read_text()))
+def test_every_shipped_job_passes_the_audit(name):
+    if "use: gymnasium" in (JOBS / name).read_text():
+        pytest.importorskip("gymnasium")
+    result = run("audit", str(JOBS / name))
+    assert result.exit_code == 0, result.stdout

@@ -106,3 +106,20 @@ def test_a_users_environment_is_judged_by_its_rewards_with_its_driver_playing_on
 def test_what_is_missing_is_found_before_training(env, row, message):
     with pytest.raises(InputError, match=f"reward 'progress': .*{message}"):
         check_rewards({"progress": RewardSpec(use="env_return")}, env, row)
+
+
+def test_by_score_an_action_gets_what_it_costs_the_experts_episode():
+    row, env = {"state": {"task": "up", "seed": 7, "answers": []}}, EnvSpec(use=f"{PLUGINS}:Scripted")
+    assert scores("env_return", ["8", "9", "eight"], row, env, measure="score") == pytest.approx([0, -101, -101.05])
+    good = Episode.at(ROVER, START["state"]).demonstrate("best", Random(0))
+    # On easy, a lost step costs 0.15 / 200.
+    expected = [0, -0.15 / 200, -0.1]
+    assert scores("env_return", [good, STILL, ""], START, ROVER, measure="score") == pytest.approx(expected)
+    with pytest.raises(InputError, match="needs a scripted driver"):
+        check_rewards(
+            {"r": RewardSpec(use="env_return", measure="score")},
+            EnvSpec(use=f"{PLUGINS}:Counting"),
+            {"state": row["state"] | {"task": "default"}},
+        )
+    with pytest.raises(ValidationError, match="to the episode's end"):
+        RewardSpec(use="env_return", measure="score", lookahead=2)

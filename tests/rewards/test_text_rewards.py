@@ -14,7 +14,7 @@ from tests.envs.helpers import blamed_keys
 from tests.rewards.helpers import ROVER, fenced, scores
 
 SCHEMA = {"type": "object", "required": ["n"], "properties": {"n": {"type": "number", "multipleOf": 0.5}}}
-REQUIRED = {"regex": {"pattern": r"\d+"}, "json_schema": {"schema": SCHEMA}}
+REQUIRED = {"regex": {"pattern": r"\d+"}, "json_schema": {"schema": SCHEMA}, "reward_model": {"model": "a/b"}}
 PIECES = [
     *("<action>", "</action>", "<think>", "</think>", "<answer>", "</answer>", "```python\n", "\n```", "#### "),
     *("\\boxed{", "answer is ", "{", "}", "[", "(", '"n": ', "1e999", "NaN", "9", "1/0", "1,000", "\0", "\ud800"),
@@ -110,9 +110,10 @@ def test_a_mistake_is_reported_at_its_key(given, key, message):
 
 
 def assert_all_finite(texts):
-    for use in BUILT_IN.keys() - {"code_runs"}:
+    for use in BUILT_IN.keys() - {"code_runs", "reward_model"}:  # their own files do the same
         for expected in ("7", "B") if use == "exact_answer" else ("7",):
             row = {"answer": expected, "state": {"task": "easy", "seed": 0, "answers": []}}
+            row |= {"prompt": "The batch is large.", "episode": {"score": 1}}
             assert all(map(math.isfinite, scores(use, texts, row, ROVER, **REQUIRED.get(use, {}))))
 
 

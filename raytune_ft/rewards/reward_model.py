@@ -1,0 +1,137 @@
+"""A sequence classifier's logit or probability for the answer."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+
+from raytune_ft.core.errors import InputError, RunError, did_you_mean
+from raytune_ft.core.working_dir import on_this_node
+from raytune_ft.envs.settings import EnvSpec
+from raytune_ft.models import identity
+from raytune_ft.models.settings import ModelSpec
+from raytune_ft.rewards.base import Group, Reward, Row, message_text
+
+if TYPE_CHECKING:
+    from raytune_ft.models.classifier import Classifier, Encoded
+
+logger = logging.getLogger(__name__)
+
+
+class RewardModel(Reward):
+    only_how_it_runs: ClassVar = {"batch_size", "actors", "cpus", "gpus"}
+
+    model: ModelSpec
+    label: NonNegativeInt | str | None = None  # needed where it has several
+    output: Literal["logit", "probability"] | None = None  # the logit of a single label, else the probability
+    input: Literal["chat", "pair", "completion"] | None = None  # chat if it has a template, else pair
+    max_tokens: int | None = Field(None, ge=8)  # the model's own limit if left out
+    overlong: Literal["keep_end", "error"] = "keep_end"
+    batch_size: PositiveInt = 8
+    actors: PositiveInt = 1
+    cpus: NonNegativeFloat = 0  # reserved for each actor; with none it uses the trainer's, which waits for it
+    gpus: float = Field(0, ge=0, le=1)  # for each actor; a fraction shares a card
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _in_this_nodes_copy_of_the_job(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("path"), str):
+            return given | {"path": on_this_node(given["path"])}
+        return given
+
+    @field_validator("model")
+    @classmethod
+    def _as_it_is_saved(cls, model: ModelSpec) -> ModelSpec:
+        if model.quantize:
+            raise ValueError("a reward model is loaded as it was saved, so it takes no `quantize`")
+        return model
+
+    def by_content(self) -> dict[str, str]:
+        return {"model": identity.fingerprint(identity.pin(self.model))}
+
+    def score(self, group: Group) -> list[float]:
+        return self.score_all([group])[0]
+
+    def score_all(self, groups: Sequence[Group]) -> list[list[float]]:
+        classifier = self._classifier
+        _ = classifier.model  # even for no answers, which is how an actor is told to load it
+        encoded = [self._encode(group.row, answer) for group in groups for answer in group.completions]
+        if cut := sum(is_cut for _, is_cut in encoded):
+            too_long = f"{cut} of {len(encoded)} inputs of {self.model.path} are over {self._limit} tokens"
+            if self.overlong == "error":
+                raise RunError(f"{too_long}; shorten prompts or answers, or set `overlong: keep_end`")
+            logger.warning("%s, so it reads only their ends", too_long)
+        logits = classifier.logits([row for row, _ in encoded], self.batch_size)
+        if not logits.isfinite().all():
+            raise RunError(f"{self.model.path} gave a logit that is not a finite number; try model.dtype: float32")
+        is_single = len(classifier.labels) == 1
+        if (self.output or ("logit" if is_single else "probability")) == "probability":
+            apart = is_single or classifier.config.problem_type in ("multi_label_classification", "regression")
+            logits = logits.sigmoid() if apart else logits.softmax(-1)
+        scores = iter(logits[:, self._label].tolist())
+        return [[next(scores) for _ in group.completions] for group in groups]
+
+    def check(self, row: Row, env: EnvSpec | None) -> None:
+        _ = self._label
+        self._encode(row, "")
+
+    @property
+    def _classifier(self) -> "Classifier":
+        return _loaded(self.model, on_gpu=self.gpus > 0)
+
+    @property
+    def _label(self) -> int:
+        labels = self._classifier.labels
+        if self.label in labels:
+            return labels.index(str(self.label))
+        if isinstance(self.label, int) and self.label < len(labels):
+            return self.label
+        if self.label is None and len(labels) == 1:
+            return 0
+        problem = "has several labels, so set `label`" if self.label is None else f"has no label {self.label!r}"
+        raise InputError(f"{self.model.path} {problem}; {did_you_mean(str(self.label or ''), labels)}")
+
+    @property
+    def _limit(self) -> int:
+        most = self._classifier.most_tokens
+        if self.max_tokens and self.max_tokens > most:
+            raise InputError(f"max_tokens is {self.max_tokens}, but {self.model.path} reads at most {most}")
+        return self.max_tokens or most
+
+    def _encode(self, row: Row, answer: str) -> tuple["Encoded", bool]:
+        from jinja2 import TemplateError
+
+        classifier = self._classifier
+        form = self.input or ("chat" if classifier.tokenizer.chat_template else "pair")
+        answer = classifier.as_plain_text(answer)
+        if form == "completion":
+            return classifier.encode_texts([answer], self._limit)
+        messages = _messages(row.get("prompt"))
+        if form == "pair":
+            asked = [message_text(each) for each in messages if each.get("role") != "system"]
+            return classifier.encode_texts(["\n".join(asked), answer], self._limit)
+        if not classifier.tokenizer.chat_template:
+            raise InputError(f"{self.model.path} has no chat template; set model.chat_template, or `input: pair`")
+        try:
+            return classifier.encode_chat([*messages, {"role": "assistant", "content": answer}], self._limit)
+        except TemplateError as error:
+            raise InputError(f"the chat template of {self.model.path} refuses the prompt: {error}") from None
+
+
+@cache
+def _loaded(spec: ModelSpec, on_gpu: bool) -> "Classifier":
+    """Once in a process, however many rewards read it."""
+    from raytune_ft.models.classifier import Classifier
+    from raytune_ft.models.devices import Device
+
+    return Classifier(spec, Device.best() if on_gpu else Device("cpu"))
+
+
+def _messages(prompt: Any) -> list[dict[str, Any]]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list) or not all(isinstance(message, dict) for message in prompt):
+        raise InputError("rows need a 'prompt', as text or messages; `input: completion` judges the answer alone")
+    return prompt
