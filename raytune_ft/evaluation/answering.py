@@ -1,6 +1,6 @@
-"""Greedy answers to prompts, whatever gives them."""
+"""Greedy answers to prompts, from a model in this process."""
 
-from typing import Any, Protocol
+from typing import Any
 
 from raytune_ft.data.chat import render_prompt
 from raytune_ft.data.rendering_settings import Rendering
@@ -8,10 +8,6 @@ from raytune_ft.models.tokenizers import stop_token_ids
 from raytune_ft.speed.sampling.generator import Generator
 
 Prompt = str | list[dict[str, Any]]
-
-
-class Answerer(Protocol):
-    def __call__(self, prompts: list[Prompt], max_new_tokens: int) -> list[str]: ...
 
 
 class ModelAnswerer:

@@ -5,12 +5,13 @@ import os
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.threads import map_at_once
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _PASSING_TROUBLE = {408, 429, 500, 502, 503, 504}
@@ -43,11 +44,8 @@ class EndpointAnswerer:
         self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({} if local else None))
 
     def __call__(self, prompts: list[Any], max_new_tokens: int) -> list[str]:
-        threads = ThreadPoolExecutor(self._concurrency)
-        try:
-            return list(threads.map(lambda prompt: self._answer(prompt, max_new_tokens), prompts))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        answer = partial(self._answer, max_new_tokens=max_new_tokens)
+        return map_at_once(answer, prompts, self._concurrency, finish_started=False)
 
     def _answer(self, prompt: Any, max_new_tokens: int) -> str:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

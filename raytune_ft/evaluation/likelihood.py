@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from raytune_ft.data.examples import IGNORED
 from raytune_ft.speed.checks import undisturbed
 from raytune_ft.speed.head import token_logprobs
 
-IGNORED = -100
 Labelled = tuple[Sequence[int], Sequence[int]]  # token ids, and the same with IGNORED outside the loss
 
 

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.threads import map_at_once
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.data.turns import PLAIN_TEMPLATE
@@ -27,11 +28,8 @@ class GgufAnswerer:
         self._server, self._wraps_text = server, wraps_text
 
     def __call__(self, prompts: list[Any], max_new_tokens: int) -> list[str]:
-        threads = ThreadPoolExecutor(_SLOTS)
-        try:
-            return list(threads.map(lambda prompt: self._answer(prompt, max_new_tokens), prompts))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        answer = partial(self._answer, max_new_tokens=max_new_tokens)
+        return map_at_once(answer, prompts, _SLOTS, finish_started=False)
 
     def _answer(self, prompt: Any, max_new_tokens: int) -> str:
         if isinstance(prompt, str) and self._wraps_text:

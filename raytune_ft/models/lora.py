@@ -27,9 +27,10 @@ def add_adapter(model: Any, lora: Lora) -> Any:
 def is_same_adapter(saved: dict[str, Any], lora: Lora, model: Any) -> bool:
     """Whether a saved adapter_config.json is what these settings would give on this architecture."""
     settings = (saved.get("r"), saved.get("lora_alpha"), saved.get("lora_dropout"))
-    targets = {name.rpartition(".")[2] for name in saved.get("target_modules") or ()}
-    wanted = {name.rpartition(".")[2] for name in target_names(model, lora)}
-    return settings == (lora.r, lora.alpha, lora.dropout) and targets == wanted
+    targets = saved.get("target_modules") or []
+    if settings != (lora.r, lora.alpha, lora.dropout) or isinstance(targets, str):  # a pattern, which we never write
+        return False
+    return _targeted(model, targets) == _targeted(model, target_names(model, lora))
 
 
 def target_names(model: Any, lora: Lora) -> list[str]:
@@ -63,6 +64,10 @@ def untouched_layers(model: Any, lora: Lora) -> list[str]:
         if name.endswith("experts") and any(weight.ndim == 3 for weight in module.parameters(recurse=False)):
             adapted[type(module).__name__] = False  # stacked weights, which are no linear layers
     return sorted(block for block, has_adapter in adapted.items() if not has_adapter)
+
+
+def _targeted(model: Any, targets: list[str]) -> set[str]:
+    return {name for name, _ in model.named_modules() if any(_matches(name, target) for target in targets)}
 
 
 def _linear_layers(model: Any) -> list[str]:

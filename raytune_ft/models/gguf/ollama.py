@@ -19,7 +19,10 @@ def modelfile(gguf_name: str, template: str | None, tokenizer: Any, generation_c
     sampling = {"temperature": 0, "repeat_penalty": generation_config.get("repetition_penalty") or 1}
     if generation_config.get("do_sample"):
         defaults = {"temperature": 1, "top_p": 1, "top_k": 50, "min_p": 0}
-        sampling |= {key: generation_config.get(key) or default for key, default in defaults.items()}
+        # Not `or`: a top_k of 0 switches it off.
+        sampling |= defaults | {
+            key: generation_config[key] for key in defaults if generation_config.get(key) is not None
+        }
     lines += [f"PARAMETER {name} {float(value):g}" for name, value in sampling.items()]
     return "\n".join(lines) + "\n"
 

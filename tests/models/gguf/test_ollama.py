@@ -38,6 +38,7 @@ def test_a_template_that_is_more_than_fixed_text_is_not_guessed_at(each):
             {"do_sample": True, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05},
             ["temperature 0.7", "repeat_penalty 1.05", "top_p 1", "top_k 20", "min_p 0"],
         ),
+        ({"do_sample": True, "top_k": 0}, ["temperature 1", "repeat_penalty 1", "top_p 1", "top_k 0", "min_p 0"]),
     ],
 )
 def test_the_modelfile_samples_as_the_generation_config_says(config, sampling):
