@@ -2,51 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import Any
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import Pool
 from raytune_ft.envs.episodes import State
-from raytune_ft.envs.interface import Messages, Turn
+from raytune_ft.envs.interface import Messages
+from raytune_ft.envs.playing import Played, play
 from raytune_ft.envs.seeds import fresh_seeds, held_out_seeds
-from raytune_ft.envs.service import Advance, Reached
 from raytune_ft.envs.settings import EnvEval
 
 Policy = Callable[[list[Messages]], list[str]]
 _REPLAYS_PER_TASK = 2
-
-
-@dataclass
-class _Drive:
-    state: State
-    valid: int = 0
-    invalid_in_a_row: int = 0
-    stalled_for: int = 0
-    cut_short: str | None = None
-    score: float = 0.0
-    arrived: bool = False
-
-    def note(self, turn: Turn, settings: EnvEval) -> None:
-        steps = len(self.state["answers"])
-        if steps and not self.cut_short:
-            self.valid += bool(turn.valid)
-            self.invalid_in_a_row = 0 if turn.valid else self.invalid_in_a_row + 1
-            self.stalled_for = 0 if turn.progressed else self.stalled_for + 1
-        if turn.done:
-            assert turn.score is not None
-            self.score, self.arrived = turn.score, bool(turn.arrived)
-        elif self.invalid_in_a_row == settings.max_invalid:
-            self.cut_short = "invalid"
-        elif self.stalled_for == settings.patience:
-            self.cut_short = "stalled"
-        elif steps == settings.max_steps:
-            self.cut_short = "max_steps"
-
-    def replay(self) -> dict[str, Any]:
-        return {**self.state, "score": self.score, "cut_short": self.cut_short}
 
 
 def policy_of(
@@ -72,16 +40,16 @@ def drive(
     driver = description.choose_driver(settings.driver)
     seeds = (fresh_seeds if fresh else held_out_seeds)(settings.episodes)
     worlds = [(task, seed) for task in description.tasks for seed in seeds]
-    played = {"policy": _play(partial(_ask_policy, policy), pool, settings, worlds)}
+    played = {"policy": _play(policy, pool, settings, worlds)}
     result = _figures(played["policy"])
     if note := _explain(result["cut_short"], len(worlds), settings):
         result["note"] = note
     if driver:
-        played["scripted"] = _play(_ask_driver, pool, settings, worlds, driver)
+        played["scripted"] = _play(None, pool, settings, worlds, driver)
         result["scripted"] = {"driver": driver} | _figures(played["scripted"])
     if replays and settings.env.use == "rover" and not settings.env.options.get("url"):  # a server has its own worlds
         result["replays"] = {
-            who: [each.replay() for each in drives if each.state["seed"] in seeds[:_REPLAYS_PER_TASK]]
+            who: [_replay(each) for each in drives if each.start["seed"] in seeds[:_REPLAYS_PER_TASK]]
             for who, drives in played.items()
         }
     return result
@@ -89,9 +57,8 @@ def drive(
 
 def drive_once(policy: Policy | None, pool: Pool, settings: EnvEval, task: str, seed: int) -> dict[str, Any]:
     """One episode, as `drive` would play and keep it. Without a policy, the scripted `settings.driver` plays."""
-    ask = partial(_ask_policy, policy) if policy else _ask_driver
-    [played] = _play(ask, pool, settings, [(task, seed)], None if policy else settings.driver)
-    return played.replay()
+    [played] = _play(policy, pool, settings, [(task, seed)], None if policy else settings.driver)
+    return _replay(played)
 
 
 def without_replays(record: dict[str, Any]) -> dict[str, Any]:
@@ -103,47 +70,35 @@ def without_replays(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _ask_policy(policy: Policy, reached: list[Reached]) -> list[str]:
-    answers = policy([each.turn.prompt for each in reached])
-    if len(answers) != len(reached):
-        raise RunError(f"the policy gave {len(answers)} answers to {len(reached)} prompts")
-    return answers
-
-
-def _ask_driver(reached: list[Reached]) -> list[str]:
-    return [each.suggestion or "" for each in reached]
-
-
 def _play(
-    ask: Callable[[list[Reached]], list[str]],
-    pool: Pool,
-    settings: EnvEval,
-    worlds: list[tuple[str, int]],
-    driver: str | None = None,
-) -> list[_Drive]:
-    live = drives = [_Drive({"task": task, "seed": seed, "answers": []}) for task, seed in worlds]
-    while live:
-        requests = [Advance(settings.env, each.state, each.cut_short is not None, driver) for each in live]
-        results = list(zip(live, pool.submit("advance", requests).result(), strict=True))
-        for each, reached in results:
-            each.note(reached.turn, settings)
-        live = [each for each, reached in results if not reached.turn.done]
-        if waiting := [(each, reached) for each, reached in results if not (reached.turn.done or each.cut_short)]:
-            for (each, _), answer in zip(waiting, ask([reached for _, reached in waiting]), strict=True):
-                each.state["answers"].append(answer)
-    return drives
+    policy: Policy | None, pool: Pool, settings: EnvEval, worlds: list[tuple[str, int]], driver: str | None = None
+) -> list[Played]:
+    def ask(waiting: list[Played]) -> list[str]:
+        if policy is None:
+            return [each.suggestion or "" for each in waiting]
+        answers = policy([each.turns[-1].prompt for each in waiting])
+        if len(answers) != len(waiting):
+            raise RunError(f"the policy gave {len(answers)} answers to {len(waiting)} prompts")
+        return answers
+
+    starts = [State(task=task, seed=seed, answers=[]) for task, seed in worlds]
+    return play(ask, lambda requests: pool.submit("advance", requests).result(), settings.env, starts, settings, driver)
 
 
-def _figures(drives: list[_Drive]) -> dict[str, Any]:
-    tasks = dict.fromkeys(each.state["task"] for each in drives)
-    by_task = {task: [each for each in drives if each.state["task"] == task] for task in tasks}
+def _replay(episode: Played) -> dict[str, Any]:
+    return {**episode.start, "answers": episode.answers, "score": episode.score, "cut_short": episode.cut_short}
+
+
+def _figures(drives: list[Played]) -> dict[str, Any]:
+    tasks = dict.fromkeys(each.start["task"] for each in drives)
+    by_task = {task: [each for each in drives if each.start["task"] == task] for task in tasks}
     return _summary(drives) | {
         "tasks": {task: _summary(own) | {"scores": [each.score for each in own]} for task, own in by_task.items()}
     }
 
 
-def _summary(drives: list[_Drive]) -> dict[str, Any]:
-    answers = sum(len(each.state["answers"]) for each in drives)
+def _summary(drives: list[Played]) -> dict[str, Any]:
+    answers = sum(len(each.answers) for each in drives)
     return {
         "score": fmean(each.score for each in drives),
         "valid": sum(each.valid for each in drives) / max(answers, 1),

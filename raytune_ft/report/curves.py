@@ -14,6 +14,7 @@ from raytune_ft.report.run import StageReport
 
 MOST_EXACT_POINTS = 60
 _MOST_BINS = 120
+_FULL_ROW = 3
 _LOG_SCALE_FROM = 300  # the ratio of the largest value to the smallest
 
 
@@ -61,11 +62,13 @@ def stage_charts(stage: StageReport) -> tuple[list[Chart], list[Chart]]:
     if not stage.log:
         return [], []
     main = [*_episodes(stage), *([*_rewards(stage), *_POLICY] if stage.kind == "grpo" else _SUPERVISED)]
-    return _drawn(stage, main), _drawn(stage, list(_DETAILS))
+    learning = _drawn(stage, main)
+    charts, shown = learning + _drawn(stage, list(_DETAILS)), max(len(learning), _FULL_ROW)
+    return charts[:shown], charts[shown:]
 
 
 def _episodes(stage: StageReport) -> Iterator[_Plan]:
-    scores = [name for name in stage.held_out if is_driven(stage, name) and name.endswith(".score")]
+    scores = [name for name in stage.held_out if is_driven(name) and name.endswith(".score")]
     tasks = {name[len("eval.") : -len(".score")]: name for name in scores if name != "eval.score"}
     lines = {"all tasks": "eval.score"} | (tasks if 1 < len(tasks) < len(SERIES_COLOURS) else {})
     yield _Plan("Held-out episode score", "Whole episodes on worlds that training never sees.", lines)
@@ -79,7 +82,7 @@ def _rewards(stage: StageReport) -> Iterator[_Plan]:
         yield _Plan("Weighted reward", "What GRPO maximises. Each step has other prompts, so it is noisy.", lines)
     for name in names:
         weight = f"Before its weight of {stage.reward_weights[name]:g}." if name in stage.reward_weights else ""
-        yield _Plan(f"Reward {name}", weight, {"training": f"rewards/{name}/mean", "held out": f"eval.rewards.{name}"})
+        yield _Plan(f"Reward: {name}", weight, {"training": f"rewards/{name}/mean", "held out": f"eval.rewards.{name}"})
     if len(names) > 1:
         caption = "Each reward's share of the differences between answers. One at 0 teaches nothing."
         yield _Plan("What drives the update", caption, {n: f"rewards/{n}/advantage_share" for n in names}, shares=True)

@@ -90,7 +90,7 @@ def new_axes(xlabel: str, *, height: float = 2.2, left: float = 0.15) -> Axes:
     axes.set_xlabel(xlabel, labelpad=2)
     axes.grid(axis="y")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axis.set_major_formatter(FuncFormatter(tick_text))
     return axes
 

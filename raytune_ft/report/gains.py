@@ -6,7 +6,6 @@ from typing import Any
 
 from raytune_ft.evaluation.figures import interval
 from raytune_ft.pipeline.sweep.plan import is_maximized
-from raytune_ft.report.drivers import model_after
 from raytune_ft.report.run import Run, StageReport
 from raytune_ft.report.words import counted, figure_name, number
 
@@ -73,32 +72,30 @@ def leading_gain(stage: StageReport) -> Gain | None:
     return next(iter(gains), None)
 
 
-def is_driven(stage: StageReport, figure: str) -> bool:
-    name = figure.removeprefix("eval.")
-    by_episodes = name.rpartition(".")[2] in ("score", "valid", "arrived") and not name.startswith("rewards.")
-    return by_episodes and "eval.score" in stage.held_out
+def is_driven(figure: str) -> bool:
+    """Whether it comes from whole episodes, not from validation rows."""
+    return figure.rpartition(".")[2] in ("score", "valid", "arrived") and not figure.startswith("eval.rewards.")
 
 
 def measured_on(stage: StageReport, figure: str) -> str:
-    if not is_driven(stage, figure):
+    if not is_driven(figure):
         return counted(stage.held_out_rows, "held-out row") if stage.held_out_rows else "held-out rows"
     driving = stage.facts.get("driving")
     return counted(driving["episodes"], "held-out episode") if driving else "held-out episodes"
 
 
-def whole_drive(run: Run) -> tuple[Gain, str, StageReport] | None:
+def whole_drive(run: Run) -> tuple[Gain, StageReport, StageReport] | None:
     """The gain up to the last stage that drove, from its earliest forebear that drove the same worlds."""
     if not (driven := [stage for stage in run.stages.values() if stage.facts.get("driving")]):
         return None
     first = last = driven[-1]
-    while (parent := run.stages.get(first.parent or "")) in driven:
-        assert parent
+    while (parent := run.stages.get(first.parent or "")) and parent in driven:
         if episode_scores(parent.facts["driving"]) != episode_scores(first.facts["driving_before"]):
             break
         first = parent
     before, after = first.facts["driving_before"], last.facts["driving"]
     gain = Gain("eval.score", before["score"], after["score"], span=_paired_span(before, after))
-    return gain, model_after(first.parent), last
+    return gain, first, last
 
 
 def episode_scores(driving: dict[str, Any]) -> list[float]:

@@ -67,7 +67,7 @@ def _stage_contents(stage: StageReport) -> dict[str, Any]:
         "lead": lead,
         "measured_on": lead and gains.measured_on(stage, lead.figure),
         "other_gains": [gain for gain in every_gain if gain != lead and not gain.figure.endswith(".score")][:2],
-        "row_gains": [gain for gain in every_gain if not gains.is_driven(stage, gain.figure)],
+        "row_gains": [gain for gain in every_gain if not gains.is_driven(gain.figure)],
         "examples": answers.before_and_after(stage),
         "groups": answers.sampled_groups(stage),
         "charts": main_charts,

@@ -68,11 +68,10 @@ def _how_far(stage: StageReport) -> str:
 def outcome(run: Run) -> tuple[str, str] | None:
     """What the run gained, in a headline and a line that qualifies it."""
     if driven := whole_drive(run):
-        gain, start, last = driven
-        headline = f"The held-out episode score {gain.movement}."
-        detail = f"{start[0].upper()}{start[1:]} against after {last.name}, on {measured_on(last, gain.figure)}."
-        if gain.trend == "unclear":
-            detail += " The episodes vary so much that this change could be chance."
+        gain, first, last = driven
+        headline = f"The held-out episode score {gain.movement}{', which could be chance' * (gain.trend == 'unclear')}."
+        start = "the base model" if first.parent == "model" else f"the start of stage {first.name}"
+        detail = f"From {start} to the end of stage {last.name}, on {measured_on(last, gain.figure)}."
         if scripted := last.facts["driving"].get("scripted"):
             detail += f" The scripted driver “{scripted['driver']}” scores {scripted['score']:.3f} on them."
         return headline, detail

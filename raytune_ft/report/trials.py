@@ -8,6 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from raytune_ft.report.curves import draw_series, step_axes
 from raytune_ft.report.drawing import COLOURS, Chart, Key, inline_svg, label_text, new_axes, tick_text
+from raytune_ft.report.gains import is_driven
 from raytune_ft.report.logs import Series, read_series
 from raytune_ft.report.run import Run
 from raytune_ft.report.words import figure_name, setting, short_names
@@ -35,10 +36,9 @@ def trial_curves(run: Run, sweep: dict[str, Any]) -> list[Chart]:
         logs.append((trial, steps | (run.unless_damaged(read_series, folder.evaluations) or {})))
     trained = "reward" if any("reward" in log for _, log in logs) else "loss"
     titles = {name: f"Held-out {figure_name(name)}" for name in (sweep["metric"], sweep["rung_metric"]) if name}
+    captions = {name: "On all validation rows; the table has half of them." for name in titles if not is_driven(name)}
     titles[trained] = f"Training {figure_name(trained)}"
-    captions = {"reward": "Trials whose reward weights differ are on different scales here."}
-    if sweep["rung_metric"]:
-        captions[sweep["rung_metric"]] = "What early stopping goes by."
+    captions["reward"] = "Trials whose reward weights differ are on different scales here."
     limit = f" The best {_MOST_CURVES} trials are drawn." if len(started) > _MOST_CURVES else ""
     return [
         _curves(sweep, title, captions.get(name, "") + limit, lines, name.startswith("eval."))
@@ -79,8 +79,7 @@ def _against(sweep: dict[str, Any], path: str, name: str) -> Chart:
     legend = _legend(sweep, [trial for trial, _ in drawn if trial["value"] is not None], "dot")
     if any(trial["value"] is None for trial, _ in drawn):
         legend.append(Key("stopped or failed", "red", "cross"))
-    metric = figure_name(sweep["metric"])
-    return Chart(f"{metric[0].upper()}{metric[1:]} against {name}", inline_svg(axes), caption, legend)
+    return Chart(f"Final {figure_name(sweep['metric'])} against {name}", inline_svg(axes), caption, legend)
 
 
 def _places(axes: Axes, values: list[Any]) -> list[float | None]:
@@ -107,6 +106,6 @@ def _colour(sweep: dict[str, Any], trial: Trial) -> str:
 
 def _legend(sweep: dict[str, Any], trials: list[Trial], mark: str) -> list[Key]:
     best = f"best: trial {sweep['best']['number']}" if sweep["best"] else ""
-    labels = {"blue": best, "orange": "the job's own settings", "faint": "other trials"}
+    labels = {"blue": best, "orange": "own settings", "faint": "others"}
     used = {_colour(sweep, trial) for trial in trials}
     return [Key(label, colour, mark) for colour, label in labels.items() if colour in used]

@@ -41,7 +41,7 @@ def counted(count: int, noun: str) -> str:
 def figure_name(figure: str) -> str:
     name = figure.removeprefix("eval.")
     if name.startswith("rewards."):
-        return f"reward {name.removeprefix('rewards.')}"
+        return f"{name.removeprefix('rewards.')} reward"
     return _FIGURE_NAMES.get(name, name.replace("_", " "))
 
 
