@@ -1,14 +1,20 @@
 """Small jobs on tiny models, run in this process without Ray."""
 
 import json
+import os
+import tempfile
+from unittest import mock
 
 from raytune_ft.core.files import read_rows
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.service import Simulators
+from raytune_ft.models import identity
 from raytune_ft.pipeline.document import to_yaml
+from raytune_ft.pipeline.inputs import Inputs
 from raytune_ft.pipeline.job import load_job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
+from raytune_ft.pipeline.workplace import Workplace
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.stages.base import StageContext
 
@@ -51,3 +57,28 @@ def run_here(job_file, *overrides, out=None, stop_requested=lambda: False):
 
 def logged(folder, name):
     return [row[name] for row in read_rows(folder.metrics)]
+
+
+def run_on_nodes(job_file, *overrides, out, stop_requested=lambda task: False, lacking=()):
+    """As `run_here`, but by way of the driver's and the workers' own steps, each stage with a new, empty cache."""
+    job = load_job(job_file, overrides)
+    store = RunStore.for_job(job, out)
+    with store.locked():
+        store.record_job(job, tasks := plan_tasks(job, store))
+        for name, task in tasks.items():
+            if task.folder.result() is None:
+                task.folder.start_attempt()
+                store.send_progress(task.folder)
+                inputs = Inputs.gather(job.stages[name], task, store, lacking)
+                with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, RAYTUNE_FT_CACHE=cache):
+                    _work(Workplace(store, task, inputs), job.stages[name], stop_requested)
+                store.fetch_outcome(task.folder)
+    return {name: task.folder for name, task in tasks.items()}
+
+
+def _work(place, stage, stop_requested):
+    pools = InProcessPool(Simulators), InProcessPool(Scorers)
+    context = StageContext(place.task, *pools, stop_requested=lambda: stop_requested(place.task), mirror=place.mirror)
+    place.fetch()
+    with place.sent_afterwards(), mock.patch.dict(identity.known_bases):
+        place.stage(stage.model_dump(mode="json", by_alias=True)).run_and_record(context)

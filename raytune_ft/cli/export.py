@@ -9,6 +9,7 @@ from raytune_ft.cli.jobs import AsJson
 from raytune_ft.cli.models import LlamaCpp, Model, TrustCode, find_pinned
 from raytune_ft.cli.output import chatter_to, err, out, print_json, say, warn
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.remote import is_uri
 
 
 def export(
@@ -43,8 +44,11 @@ def export(
     tools = {"llama_cpp": llama_cpp, "converter": converter}
     settings = parse_arguments(ExportStage, "export", given | tools | {"push": given_push}, [])
     sources = as_sources(data) if data else None
+    if folder and is_uri(folder):
+        raise InputError("export writes to a folder; to export to a URI, give the job a stage of kind export")
     spec = find_pinned(model, trust_remote_code)
-    destination = _new_folder(Path(folder or Path("exports") / Path(model).resolve().name))
+    name = Path(model.partition("?")[0] if is_uri(model) else model).resolve().name
+    destination = _new_folder(Path(folder or Path("exports") / name))
     with StopSignals().caught(), chatter_to(None):
         from raytune_ft.models.devices import Device
         from raytune_ft.stages.exporting.work import Export

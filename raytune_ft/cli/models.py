@@ -10,8 +10,9 @@ import typer
 from raytune_ft.cli.jobs import AsJson
 from raytune_ft.cli.output import chatter_to, harmless, out, print_json
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.remote import is_uri
 
-Model = Annotated[str, typer.Argument(help="A hub name, a model or adapter folder, or a run's folder.")]
+Model = Annotated[str, typer.Argument(help="A hub name, a model or adapter folder, or a run's folder or URI.")]
 AnyModel = Annotated[
     str, typer.Argument(help="A hub name, a model, adapter or run's folder, a GGUF file, or a name at --endpoint.")
 ]
@@ -87,8 +88,14 @@ def find_pinned(model: str, trust_remote_code: bool) -> Any:
 
 
 def _is_gguf(model: str) -> bool:
-    path = Path(model).expanduser()
+    path = Path(model.partition("?")[0] if is_uri(model) else model).expanduser()
     return path.suffix.lower() == ".gguf" and not path.is_dir()
+
+
+def _gguf_file(model: str) -> Path:
+    from raytune_ft.pipeline.store import download_model
+
+    return download_model(model) if is_uri(model) else Path(model).expanduser().absolute()
 
 
 @contextmanager
@@ -104,7 +111,7 @@ def _answerer(model: str, endpoint: str | None, llama_cpp: Path | None, trust_re
         from raytune_ft.evaluation.served import gguf_answerer
 
         # With signals caught, the server is ended along with the command.
-        file = Path(model).expanduser().absolute()
+        file = _gguf_file(model)
         with StopSignals().caught(), chatter_to(None), gguf_answerer(file, llama_cpp) as answer:
             yield answer
     else:
@@ -142,7 +149,7 @@ def _on_data(
 
         tokenizer_of = find_pinned(tokenizer, trust) if tokenizer else None
         with StopSignals().caught(), chatter_to(None):
-            return score_gguf(Path(model).expanduser().absolute(), sources, tokenizer_of, llama_cpp)
+            return score_gguf(_gguf_file(model), sources, tokenizer_of, llama_cpp)
     spec = find_pinned(model, trust)
     with chatter_to(None):
         from raytune_ft.pipeline.scoring import score_on_data

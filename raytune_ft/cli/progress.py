@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from raytune_ft.cli.output import chatter_to, err, warn
+from raytune_ft.cli.output import chatter_to, err, harmless, warn
 from raytune_ft.cli.sweep_view import trial_line, trials_table
 from raytune_ft.cli.tables import duration
 from raytune_ft.launch.placement import Placement
@@ -26,6 +26,7 @@ class TerminalWatcher(Watcher):
         self._live: Live | None = None
         self._began: float | None = None
         self._told: dict[int, str] = {}
+        self._warned: set[str] = set()
         self._last_line: tuple[str, float] = ("", 0.0)
 
     def quiet(self, log: Path) -> AbstractContextManager[None]:
@@ -42,6 +43,9 @@ class TerminalWatcher(Watcher):
             for warning in report.get("warnings", ()):
                 warn(f"{name}: {warning}")
 
+    def waiting(self, message: str) -> None:
+        err.print(harmless(message), style="yellow", soft_wrap=True)
+
     def placed(self, placement: Placement, workers: int) -> None:
         share = f"{placement.gpus:g} GPU" if placement.gpus else f"{placement.cpus:g} CPU core(s)"
         err.print(f"Training on {placement.device.upper()}: {workers} worker(s) with {share} each", style="dim")
@@ -52,10 +56,12 @@ class TerminalWatcher(Watcher):
     def running(self, task: StageTask, stopping: bool) -> None:
         self._began = self._began or time.monotonic()
         progress = task.folder.progress()
+        self._warn_of_news(task, progress)
         self._show(task, progress, "stopping (again to abort)" if stopping else progress.get("phase", "starting"))
 
     def finished(self, task: StageTask) -> None:
         progress = task.folder.progress()
+        self._warn_of_news(task, progress)
         state = progress.get("state", "") if progress.get("state") != "running" else "done"
         self._show(task, progress, f"{state} in {duration(time.monotonic() - (self._began or time.monotonic()))}")
         self._end_display()
@@ -75,6 +81,15 @@ class TerminalWatcher(Watcher):
 
     def searched(self) -> None:
         self._end_display()
+
+    def _warn_of_news(self, task: StageTask, progress: Mapping[str, Any]) -> None:
+        lost = progress.get("lost_workers")
+        losses = [f"lost a worker ({lost} so far); going on from the last checkpoint"] if lost else []
+        for warning in (f"{task.name}: {text}" for text in (*losses, *progress.get("warnings", ()))):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                with suppress(OSError):
+                    warn(warning)
 
     def _end_display(self) -> None:
         if self._live:

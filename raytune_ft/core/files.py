@@ -1,38 +1,53 @@
 """Files and folders that appear whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 def cache_folder() -> Path:
-    """Holds what can be made again: tokenised data, teacher probabilities, digests."""
+    """Holds what can be made again: tokenised data, teacher probabilities, digests, mirrors of runs at URIs."""
     if chosen := os.environ.get("RAYTUNE_FT_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raytune-ft"
 
 
 def write_whole(path: Path, text: str) -> None:
+    """Leaves the old file as it was if the new one can't be written."""
+    with whole_file(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yields a scratch file's name. It takes the place of `path` if the block ends without an error."""
     partial = _partial_name(path)
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_whole(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+    """A file that already says the same is left alone, so that its time tells when it last changed."""
+    text = json.dumps(value, indent=2, allow_nan=False) + "\n"
+    with suppress(OSError):
+        if path.read_bytes() == text.encode():
+            return
+    write_whole(path, text)
 
 
 @contextmanager

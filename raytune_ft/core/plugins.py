@@ -3,14 +3,55 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.files import cache_folder, whole_file
+from raytune_ft.core.working_dir import on_this_node, working_dir_of
+
+_stand_ins: dict[str, Path] = {}  # this node's files for those that the driver named
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Plug-in files on their way to other nodes, each with the Python files beside it, which it may import."""
+
+    files: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    unpacked: ClassVar["Parcel | None"] = None  # in this process
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> "Parcel":
+        """Of those texts that name a plug-in's file. Ray itself brings a job's folder to every node."""
+        named = {where for text in texts if (where := text.rpartition(":")[0]).startswith("/")}
+        files = [Path(where) for where in sorted(named) if where.endswith(".py") and Path(where).is_file()]
+        return cls({str(file): {} if working_dir_of(file) else _python_beside(file) for file in files})
+
+    def unpack(self) -> None:
+        if self == Parcel.unpacked:
+            return
+        for where, contents in self.files.items():
+            file = Path(on_this_node(where))
+            if contents and _python_beside(file) != contents:
+                key = digest_of({name: content.hex() for name, content in contents.items()})[:16]
+                file = cache_folder() / "plug-ins" / key / file.name
+                for name, content in contents.items():
+                    with whole_file(file.with_name(name)) as partial:
+                        partial.write_bytes(content)
+            _stand_ins[where] = file
+        Parcel.unpacked = self
+
+
+def _python_beside(file: Path) -> dict[str, bytes]:
+    readable = (each for each in (file, *file.parent.glob("*.py")) if os.access(each, os.R_OK) and each.is_file())
+    return {each.name: each.read_bytes() for each in readable}
 
 
 def is_plugin(name: str) -> bool:
@@ -25,6 +66,8 @@ def resolve(name: str, folder: Path) -> str:
     where, _, thing = name.rpartition(":")
     if not where or not thing.isidentifier():
         raise ValueError(f"'{name}' should look like my_module:thing or path/to/file.py:thing")
+    if where in _stand_ins:
+        return name
     if where.endswith(".py"):
         file = (folder / Path(where).expanduser()).resolve()
         if not file.is_file():
@@ -41,14 +84,14 @@ def resolve(name: str, folder: Path) -> str:
 def fingerprint(name: str) -> str:
     """Changes with the content of the plug-in's file, not with where the file lies."""
     where, _, thing = name.rpartition(":")
-    file = Path(where) if where.endswith(".py") else _module_file(where)
+    file = _file_at(where) if where.endswith(".py") else _module_file(where)
     return digest_of([file_digest(file) if file else where, thing])
 
 
 def load(name: str) -> Any:
     where, _, thing = name.rpartition(":")
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        module = _import_file(_file_at(where)) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:
         raise InputError(f"{where} could not be imported: {describe_failure(error)}") from error
     if not hasattr(module, thing):
@@ -64,6 +107,10 @@ def describe_failure(error: BaseException) -> str:
     if isinstance(error, SyntaxError) or not frames:
         return text
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})"
+
+
+def _file_at(where: str) -> Path:
+    return _stand_ins.get(where, Path(where))
 
 
 def _module_file(module: str) -> Path | None:

@@ -119,7 +119,7 @@ class Source(Settings):
 
     def files(self) -> list[Path]:
         """The files to read, in an order that is the same on every machine."""
-        found = self._listed()
+        found = _listed(self.path)
         files = [file for file in found if format_of(file)]
         if not files:
             cause = f"can't tell the format of {found[0]}" if found else f"no data files at {self.path}"
@@ -136,19 +136,25 @@ class Source(Settings):
         return files
 
     def unread_files(self) -> list[Path]:
-        return [] if self.on_hub else [file for file in self._listed() if not format_of(file)]
-
-    def _listed(self) -> list[Path]:
-        root = Path(self.path)
-        if root.is_file():
-            return [root]
-        pattern = f"{glob.escape(self.path)}/**" if root.is_dir() else self.path
-        found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-        return sorted(file for file in found if file.is_file() and not _NOT_DATA.fullmatch(file.name))
+        return [] if self.on_hub else [file for file in _listed(self.path) if not format_of(file)]
 
     def _split_of(self, file: Path) -> set[str]:
         name = str(file.relative_to(self.path)) if Path(self.path).is_dir() else f"{file.parent.name}/{file.name}"
         return {_SPLITS.get(word, word) for word in re.split(r"[\W_]+", name.lower())}
+
+
+def data_files(path: str) -> list[Path]:
+    """Those of every split."""
+    return [file for file in _listed(path) if format_of(file)]
+
+
+def _listed(path: str) -> list[Path]:
+    root = Path(path)
+    if root.is_file():
+        return [root]
+    pattern = f"{glob.escape(path)}/**" if root.is_dir() else path
+    found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    return sorted(file for file in found if file.is_file() and not _NOT_DATA.fullmatch(file.name))
 
 
 def _as_list(value: Any) -> Any:

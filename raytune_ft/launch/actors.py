@@ -10,6 +10,8 @@ from typing import Any
 import ray
 
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.plugins import Parcel
+from raytune_ft.core.pools import Pool
 from raytune_ft.envs.service import Simulators
 from raytune_ft.launch.placement import Placement
 from raytune_ft.pipeline.job import Resources
@@ -27,7 +29,9 @@ class _Host:
 
     def ready(self) -> None: ...
 
-    def call(self, method: str, items: list[Any]) -> list[Any] | InputError | RunError:
+    def call(self, method: str, items: list[Any], plug_ins: Parcel | None = None) -> list[Any] | InputError | RunError:
+        if plug_ins:
+            plug_ins.unpack()
         try:
             return list(getattr(self._service, method)(items))
         except (InputError, RunError) as error:
@@ -43,8 +47,10 @@ class ActorPool:
     timeout: float
 
     @classmethod
-    def start(cls, name: str, make_service: Callable[[], Any], size: int, timeout: float) -> "ActorPool":
-        host = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(_Host)
+    def start(
+        cls, name: str, make_service: Callable[[], Any], size: int, timeout: float, **options: Any
+    ) -> "ActorPool":
+        host = ray.remote(**{"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": "SPREAD"} | options)(_Host)
         return cls(name, tuple(host.remote(make_service) for _ in range(size)), timeout)
 
     def submit(self, method: str, items: Sequence[Any]) -> Future[list[Any]]:
@@ -52,9 +58,8 @@ class ActorPool:
             raise RunError(f"this stage uses {self.name}, but doesn't list them in its `pools`")
         size = max(1, -(-len(items) // len(self.actors)))
         shares = [list(items[start : start + size]) for start in range(0, len(items), size)]
-        calls = [
-            (actor, share, actor.call.remote(method, share)) for actor, share in zip(self.actors, shares, strict=False)
-        ]
+        pairs = zip(self.actors, shares, strict=False)
+        calls = [(actor, share, actor.call.remote(method, share, Parcel.unpacked)) for actor, share in pairs]
         return _waiting.submit(lambda: [result for call in calls for result in self._collect(method, *call)])
 
     def _collect(self, method: str, actor: Any, items: list[Any], pending: Any) -> list[Any]:
@@ -64,7 +69,7 @@ class ActorPool:
             except ray.exceptions.GetTimeoutError:
                 cause = f"gave no answer in {self.timeout:g} s (resources.actor_timeout)"
                 ray.kill(actor, no_restart=False)
-            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError):
                 cause = "died"
             else:
                 if isinstance(answer, Exception):
@@ -75,14 +80,14 @@ class ActorPool:
                 # While it restarts, a call fails at once; only a harmless one may be repeated without limit.
                 with suppress(ray.exceptions.RayError):
                     ray.get(actor.ready.options(max_task_retries=-1).remote(), timeout=_RESTART_SECONDS)
-                pending = actor.call.remote(method, items)
+                pending = actor.call.remote(method, items, Parcel.unpacked)
         raise RunError(f"one of the {self.name} {cause}, {_ATTEMPTS} times on the same work")
 
 
 @dataclass(frozen=True)
 class Pools:
     simulators: ActorPool
-    scorers: ActorPool
+    scorers: Pool
 
     @classmethod
     def start(cls, needed: Collection[str], resources: Resources, placement: Placement) -> "Pools":

@@ -15,9 +15,13 @@ from raytune_ft.stages.base import StageTask
 def run_job(job: Job, store: RunStore, only: str | None = None, watcher: Watcher | None = None) -> dict[str, Any]:
     """Returns what `status` would show."""
     tasks = plan_tasks(job, store)
-    chosen = tasks if only is None else _single_stage(job, tasks, only)
+    if only is not None and only not in tasks:
+        raise InputError(f"the job has no stage '{only}'; {did_you_mean(only, tasks)}")
     with Session.open(job, store, watcher) as session:
         store.record()  # refuses a folder of a newer format before anything is written
+        if store.mirror:  # only now is it known which stage folders the run has
+            tasks = plan_tasks(job, store)
+        chosen = tasks if only is None else _single_stage(job, tasks, only)
         to_run = {name: task for name, task in chosen.items() if task.folder.result() is None}
         for name in chosen:
             if name not in to_run:
@@ -31,8 +35,6 @@ def run_job(job: Job, store: RunStore, only: str | None = None, watcher: Watcher
 
 
 def _single_stage(job: Job, tasks: Mapping[str, StageTask], name: str) -> dict[str, StageTask]:
-    if name not in tasks:
-        raise InputError(f"the job has no stage '{name}'; {did_you_mean(name, tasks)}")
     parent = tasks[name].parent
     if parent and parent.result() is None:
         raise InputError(

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytune_ft.launch.placement import Placement, place
+from raytune_ft.launch.page import renew_page
+from raytune_ft.launch.placement import Placement
 from raytune_ft.launch.runtime import Runtime
 from raytune_ft.launch.signals import StopSignals
 from raytune_ft.pipeline.job import Job
@@ -15,7 +16,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.stages.base import Stage, StageTask
 
 if TYPE_CHECKING:
-    from raytune_ft.launch.actors import Pools
+    from raytune_ft.launch.worker import Crew
 
 
 class Watcher:
@@ -28,6 +29,8 @@ class Watcher:
     def checking(self) -> None: ...
 
     def checked(self, reports: Mapping[str, Mapping[str, Any]]) -> None: ...
+
+    def waiting(self, message: str) -> None: ...
 
     def placed(self, placement: Placement, workers: int) -> None: ...
 
@@ -53,8 +56,8 @@ class Session:
     watcher: Watcher
     _stack: ExitStack
     signals: StopSignals = field(default_factory=StopSignals)
-    placement: Placement = field(init=False)
-    pools: "Pools" = field(init=False)
+    crew: "Crew" = field(init=False)
+    _has_worked: bool = False
 
     @classmethod
     @contextmanager
@@ -64,6 +67,7 @@ class Session:
             session = cls(job, store, watcher or Watcher(), stack)
             stack.enter_context(session.signals.caught())
             stack.enter_context(store.locked())
+            stack.callback(session._renew_page)
             stack.enter_context(_logging_to(store))
             stack.enter_context(session.watcher.quiet(store.log))
             yield session
@@ -71,12 +75,23 @@ class Session:
     def start(self, to_run: Mapping[str, StageTask], runs_at_once: int = 1) -> None:
         """Checks every stage that will run, while Ray starts."""
         self.watcher.checking()
-        runtime = self._stack.enter_context(Runtime(self.store.log))
+        self.store.sign()
+        runtime = self._stack.enter_context(Runtime(self.store.log, self.store.shown(self.store.path)))
         from raytune_ft.pipeline.checks import check_stages
 
-        self.watcher.checked(check_stages(self.job, to_run))
-        runtime.connect()
-        self._start_actors(runtime, {pool for name in to_run for pool in self.job.stages[name].pools}, runs_at_once)
+        if runtime.is_private:
+            self.watcher.checked(check_stages(self.job, to_run))
+            runtime.connect()
+        else:  # the driver's own device says nothing of the workers'
+            from raytune_ft.launch.capacity import likely_device
+            from raytune_ft.launch.nodes import require_shared
+
+            runtime.connect()
+            require_shared(self.store)
+            resources = self.job.resources.model_copy(update={"device": likely_device(self.job.resources)})
+            self.watcher.checked(check_stages(self.job.model_copy(update={"resources": resources}), to_run))
+        self._start_actors(runtime, to_run, runs_at_once)
+        self._has_worked = True
 
     def run(self, stage: Stage, task: StageTask) -> dict[str, Any]:
         if result := task.folder.result():
@@ -90,26 +105,35 @@ class Session:
 
         try:
             with self.signals.deferred():
+                failures = self.job.resources.max_failures
                 return run_stage(
-                    stage,
-                    task,
-                    self.placement,
-                    self.pools,
-                    max_failures=self.job.resources.max_failures,
-                    should_stop=should_stop,
+                    stage, task, self.crew, max_failures=failures, should_stop=should_stop, is_the_only_one=True
                 )
         finally:
             self.watcher.finished(task)
 
-    def _start_actors(self, runtime: Runtime, needed: Collection[str], runs_at_once: int) -> None:
-        import ray
+    def _renew_page(self) -> None:
+        renew_page(self.store, self.watcher.warn, has_worked=self._has_worked)
 
+    def _start_actors(self, runtime: Runtime, to_run: Collection[str], runs_at_once: int) -> None:
         from raytune_ft.launch.actors import Pools
+        from raytune_ft.launch.capacity import find_room
+        from raytune_ft.launch.reward_models import RewardModels
+        from raytune_ft.launch.worker import Crew
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.placement = place(self.job.resources, nodes, is_private=runtime.is_private, runs=runs_at_once)
-        self.watcher.placed(self.placement, self.job.resources.workers)
-        self.pools = Pools.start(needed, self.job.resources, self.placement)
+        resources, models = self.job.resources, RewardModels(self.job, to_run)
+        placement = find_room(
+            resources,
+            is_private=runtime.is_private,
+            runs=runs_at_once,
+            on_wait=self.watcher.waiting,
+            beside=models.shares,
+            room_left=models.room_left,
+        )
+        self.watcher.placed(placement, resources.workers)
+        needed = {pool for name in to_run for pool in self.job.stages[name].pools}
+        pools = models.start_beside(Pools.start(needed, resources, placement), placement)
+        self.crew = Crew(self.store, placement, pools, on_cluster=not runtime.is_private)
 
 
 @contextmanager
@@ -124,6 +148,7 @@ def _logging_to(store: RunStore) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):  # a full disk
+            handler.close()
         logger.setLevel(before[0])
         logger.propagate = before[1]

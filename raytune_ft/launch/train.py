@@ -1,11 +1,15 @@
 """Runs one stage with Ray Train, and again where a worker was lost."""
 
 import logging
+import math
 import os
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
@@ -15,83 +19,121 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raytune_ft.core.errors import InputError, Interrupted, RunError
-from raytune_ft.launch.actors import Pools
-from raytune_ft.launch.placement import Placement
-from raytune_ft.launch.worker import Attempt, release_workers
+from raytune_ft.core.files import NO_ROOM
+from raytune_ft.core.mirror import Paced
+from raytune_ft.launch.worker import Attempt, Crew
+from raytune_ft.pipeline.inputs import Inputs
+from raytune_ft.pipeline.store import RunStore, TakenOver
 from raytune_ft.stages.base import Stage, StageTask
-from raytune_ft.stages.failures import MEMORY_ADVICE
+from raytune_ft.stages.failures import MEMORY_ADVICE, explain
 
 logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2
+_PATIENCE_SECONDS = 10
 
 
 def run_stage(
     stage: Stage,
     task: StageTask,
-    placement: Placement,
-    pools: Pools,
+    crew: Crew,
     *,
     max_failures: int,
     should_stop: Callable[[], bool],
+    is_the_only_one: bool = False,
 ) -> dict[str, Any]:
-    """Returns the stage's record. `should_stop` is asked several times a second; a yes ends in Interrupted."""
-    settings = stage.model_dump(mode="json", by_alias=True)
+    """Returns the stage's record. `should_stop` is asked several times a second; a yes ends in Interrupted.
+
+    The only stage under way can be given up while it waits for a node, since Ray frees all when the driver leaves.
+    """
+    settings, store = stage.model_dump(mode="json", by_alias=True), crew.store
+    lost, lacking = 0, set[str]()
     try:
-        for lost in range(max_failures + 1):
-            task.folder.start_attempt()
-            attempt = Attempt(settings, task, placement, pools, task.folder.path / f".attempt-{uuid.uuid4().hex[:8]}")
-            error, failure = _try_once(attempt, should_stop)
+        while lost <= max_failures:
+            task.folder.start_attempt(lost)
+            store.send_progress(task.folder)
+            inputs = Inputs.gather(stage, task, store, lacking) if crew.on_cluster else Inputs()
+            attempt = Attempt(settings, task, inputs, crew, crew.mailbox(task.key).below(uuid.uuid4().hex))
+            error, failures = _try_once(attempt, should_stop, _PATIENCE_SECONDS if is_the_only_one else math.inf)
+            store.require_held()
+            store.fetch_outcome(task.folder)
             if result := task.folder.result():
                 return result
-            if failure:  # the stage's own error would only repeat
-                logger.error("stage %s failed:\n%s", task.name, failure["traceback"])
-                kind = InputError if failure["bad_input"] else RunError
-                raise kind(f"stage {task.name} failed: {failure['message']}")
+            if unseen := {path for failure in failures for path in failure["lacking"]} - lacking:
+                logger.info("stage %s: a node lacks %s, so the run gets a copy", task.name, ", ".join(sorted(unseen)))
+                lacking |= unseen
+                continue
+            if failures:  # the stage's own error would only repeat
+                logger.error("stage %s failed:\n%s", task.name, failures[0]["traceback"])
+                kind = InputError if failures[0]["bad_input"] else RunError
+                raise kind(f"stage {task.name} failed: {failures[0]['message']}")
             if error is None or should_stop():
                 raise Interrupted
-            logger.warning("stage %s lost a worker (%d of %d allowed): %s", task.name, lost + 1, max_failures, error)
+            lost += 1
+            logger.warning("stage %s lost a worker (%d of %d allowed): %s", task.name, lost, max_failures, error)
             if "running low on memory" in str(error):
                 raise RunError(f"stage {task.name} failed: it ran out of memory. {MEMORY_ADVICE}")
+        cause = "causes are lost nodes and" if crew.on_cluster else "cause is"
         raise RunError(
-            f"stage {task.name} failed: a worker was killed {max_failures + 1} time(s), more than "
-            f"resources.max_failures allows. The usual cause is running out of memory. {MEMORY_ADVICE}"
+            f"stage {task.name} failed: a worker was killed {lost} time(s), more than "
+            f"resources.max_failures allows. The usual {cause} running out of memory. {MEMORY_ADVICE}"
         )
+    except TakenOver:
+        raise
     except Exception as error:
-        task.folder.update_progress(state="failed", error=str(error))
+        _note_the_end(store, task, state="failed", error=explain(error))
+        if getattr(error, "errno", None) in NO_ROOM:
+            raise RunError(f"stage {task.name} failed: {explain(error)}") from error
         raise
     except BaseException:
-        task.folder.update_progress(state="interrupted")
+        _note_the_end(store, task, state="interrupted")
         raise
 
 
-def _try_once(attempt: Attempt, should_stop: Callable[[], bool]) -> tuple[BaseException | None, dict[str, Any] | None]:
+def _note_the_end(store: RunStore, task: StageTask, **progress: str) -> None:
+    with suppress(OSError, RunError):  # a full disk or a lost storage must not hide why it ended
+        task.folder.update_progress(**progress)
+        store.send_progress(task.folder)
+
+
+def _try_once(
+    attempt: Attempt, should_stop: Callable[[], bool], patience: float
+) -> tuple[BaseException | None, list[dict[str, Any]]]:
     errors: list[BaseException] = []
+    task, crew = attempt.task, attempt.crew
+    scratch = task.folder.path / f".attempt-{uuid.uuid4().hex[:8]}"  # for Ray Train's controller, on this node
 
     def fit() -> None:
         try:
             get_or_create_autoscaling_coordinator()  # so that it starts beside the controller, and not after it
-            _trainer(attempt).fit()
+            _trainer(attempt, scratch).fit()
         except BaseException as error:
             errors.append(error)
 
-    for stale in attempt.folder.parent.glob(".attempt-*"):
+    for stale in scratch.parent.glob(".attempt-*"):
         shutil.rmtree(stale, ignore_errors=True)
-    attempt.folder.mkdir()
+    scratch.mkdir()
+    attempt.order("go")
     thread = threading.Thread(target=fit, daemon=True)  # on the main thread, fit() takes over SIGINT and can exit 0
-    thread.start()
-    while thread.is_alive():
-        if should_stop():
-            attempt.request_stop()
-        thread.join(_TICK_SECONDS)
-    failure = attempt.failure()
-    if errors:
-        release_workers(attempt.task.folder.path)
-    shutil.rmtree(attempt.folder, ignore_errors=True)
-    return next(iter(errors), None), failure
+    news, stopped_at = Paced(lambda: crew.store.fetch_progress(task.folder)), math.inf
+    try:
+        thread.start()
+        while thread.is_alive() and (time.monotonic() - stopped_at < patience or attempt.has_begun()):
+            if should_stop() and stopped_at == math.inf:
+                attempt.order("stop")
+                stopped_at = time.monotonic()
+                logger.info("asked stage %s to stop", task.name)
+            news.tick()
+            thread.join(_TICK_SECONDS)
+        if errors:
+            crew.release_workers(task.key)
+        return next(iter(errors), None), attempt.failures()
+    finally:
+        attempt.mailbox.clear()
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _trainer(attempt: Attempt) -> DataParallelTrainer:
-    placement, workers = attempt.placement, attempt.task.workers
+def _trainer(attempt: Attempt, scratch: Path) -> DataParallelTrainer:
+    placement, workers = attempt.crew.placement, attempt.task.workers
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(placement.cpus)))
     options = {
         "scaling_config": ScalingConfig(
@@ -100,8 +142,8 @@ def _trainer(attempt: Attempt) -> DataParallelTrainer:
             resources_per_worker={"CPU": placement.cpus} | ({"GPU": placement.gpus} if placement.gpus else {}),
         ),
         "run_config": RunConfig(
-            name=f"{attempt.task.name}{attempt.folder.name}",
-            storage_path=str(attempt.folder),
+            name=f"{attempt.task.name}{scratch.name}",
+            storage_path=str(scratch),
             failure_config=FailureConfig(max_failures=0),
             worker_runtime_env={"env_vars": {"OMP_NUM_THREADS": threads}},
         ),
@@ -110,7 +152,9 @@ def _trainer(attempt: Attempt) -> DataParallelTrainer:
         return _without_idle_helpers(DataParallelTrainer(attempt.work, **options))
     from ray.train.torch import TorchTrainer
 
-    return _without_idle_helpers(TorchTrainer(attempt.work, **options))
+    from raytune_ft.launch.rendezvous import torch_config
+
+    return _without_idle_helpers(TorchTrainer(attempt.work, torch_config=torch_config(), **options))
 
 
 def _without_idle_helpers(trainer: DataParallelTrainer) -> DataParallelTrainer:

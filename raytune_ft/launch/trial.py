@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,8 @@ from ray import tune
 
 from raytune_ft.core.errors import Interrupted
 from raytune_ft.core.files import read_rows
-from raytune_ft.launch.actors import Pools
-from raytune_ft.launch.placement import Placement
 from raytune_ft.launch.train import run_stage
+from raytune_ft.launch.worker import Crew
 from raytune_ft.pipeline.sweep.judging import final_value, ranking_value
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.pipeline.sweep.plan import SweepPlan
@@ -23,9 +22,10 @@ from raytune_ft.stages.failures import explain
 
 @dataclass(frozen=True)
 class TrialRunner:
+    """It is a part of the driver, and runs on the driver's node: it reads the job's files and the ledger."""
+
     plan: SweepPlan
-    placement: Placement
-    pools: Pools
+    crew: Crew
     scratch: Path
 
     def request_stop(self, number: int) -> None:
@@ -48,6 +48,7 @@ class TrialRunner:
         trial = ledger.trials[number]
         job = self.plan.job(None if trial.is_own else trial.params)
         *earlier, swept = self.plan.chain(job)
+        swept = replace(swept, trial=number)
         report_rungs = self._reporter(swept, reported={int(rung) for rung in trial.rungs})
 
         def should_stop() -> bool:
@@ -59,7 +60,7 @@ class TrialRunner:
                 if task.folder.result() is None:
                     failures = job.resources.max_failures
                     stage = job.stages[task.name]
-                    run_stage(stage, task, self.placement, self.pools, max_failures=failures, should_stop=should_stop)
+                    run_stage(stage, task, self.crew, max_failures=failures, should_stop=should_stop)
         report_rungs()
         return final_value(self.plan, swept.folder)
 

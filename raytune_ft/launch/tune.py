@@ -10,6 +10,7 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
@@ -17,7 +18,6 @@ from ray.tune.search import Searcher
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.launch.session import Session
 from raytune_ft.launch.trial import TrialRunner
-from raytune_ft.launch.worker import release_workers
 from raytune_ft.pipeline.status import sweep_status
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
@@ -31,11 +31,13 @@ def search(session: Session, plan: SweepPlan, queue: TrialQueue) -> None:
     scratch = plan.store.path / ".tune"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    runner = TrialRunner(plan, session.placement, session.pools, scratch)
-    fits = session.placement.room // session.job.resources.workers
+    runner = TrialRunner(plan, session.crew, scratch)
+    fits = session.crew.placement.room // session.job.resources.workers
     trials = _Trials(queue, runner)
+    beside_the_driver = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}]
+    room = tune.PlacementGroupFactory([_TRIAL_DRIVER], bundle_label_selector=beside_the_driver)
     tuner = tune.Tuner(
-        tune.with_resources(lambda config: runner(config), _TRIAL_DRIVER),
+        tune.with_resources(lambda config: runner(config), room),
         tune_config=tune.TuneConfig(
             search_alg=trials,
             scheduler=_EarlyStopping(trials),
@@ -119,8 +121,9 @@ class _Trials(_KeptInTheLedger, Searcher):
             outcome: dict[str, Any] = (
                 result if result and "state" in result else {"state": "failed", "note": "its driver died"}
             )
-            if outcome is not result:
-                release_workers(self.queue.folder(trial).path)
+            if outcome is not result and trial.key:
+                self.runner.crew.release_workers(trial.key)
+                self.runner.crew.mailbox(trial.key).clear()
             state, out_of_time = outcome["state"], False
             if state == "stopped" and trial.number not in self._rejected:
                 state, out_of_time = ("pending", False) if self._interrupted else ("stopped", True)

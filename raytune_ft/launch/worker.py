@@ -1,76 +1,143 @@
 """What runs inside each Ray Train worker."""
 
 import logging
+import os
+import socket
 import time
 import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray.train
+from ray.train.collective import barrier
 from ray.util.placement_group import PlacementGroup
 
 from raytune_ft.core.errors import InputError, Interrupted
-from raytune_ft.core.files import read_json, write_json, write_whole
+from raytune_ft.core.mirror import Paced
+from raytune_ft.launch import nodes
 from raytune_ft.launch.actors import Pools
+from raytune_ft.launch.mailbox import Mailbox
 from raytune_ft.launch.placement import Placement
+from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
+from raytune_ft.pipeline.store import RunStore
+from raytune_ft.pipeline.workplace import Workplace
 from raytune_ft.speed.imports import import_training_libraries
 from raytune_ft.stages.base import StageContext, StageTask
 from raytune_ft.stages.failures import explain, is_lost_peer
-from raytune_ft.stages.kinds import parse_stage
 from raytune_ft.stages.training.stage import TrainingStage
 
-_GROUP_FILE = "placement-group"
+logger = logging.getLogger(__name__)
 
 
-def release_workers(stage_folder: Path) -> None:
-    """Frees what a stage's workers had reserved. Ray Train does so itself, unless its controller was killed."""
-    for file in stage_folder.glob(f".attempt-*/{_GROUP_FILE}"):
-        group = ray.PlacementGroupID.from_hex(file.read_text())
-        ray.util.remove_placement_group(PlacementGroup(group))
+@dataclass(frozen=True)
+class Crew:
+    """What the stages of one run or sweep are carried out with."""
+
+    store: RunStore
+    placement: Placement
+    pools: Pools
+    on_cluster: bool
+
+    def mailbox(self, key: str) -> Mailbox:
+        return Mailbox(f"{self.store.holder}/{key}")
+
+    def release_workers(self, key: str) -> None:
+        """Frees what a stage's workers had reserved. Ray Train does so itself, unless its controller was killed."""
+        for group in self.mailbox(key).all("group"):
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One try at a stage. Its folder carries messages between the driver and the workers, and is then removed."""
+    """One try at a stage. It lasts while its mailbox holds an order: to go on, or to stop."""
 
     settings: dict[str, Any]  # not the stage itself, since a user's own class can't be unpickled elsewhere
     task: StageTask
-    placement: Placement
-    pools: Pools
-    folder: Path
+    inputs: Inputs
+    crew: Crew
+    mailbox: Mailbox
 
-    def request_stop(self) -> None:
-        (self.folder / "stop").touch()
+    def order(self, what: str) -> None:
+        self.mailbox.put("order", what)
 
-    def failure(self) -> dict[str, Any] | None:
-        """The first error that a worker raised itself. None where workers were only killed, or lost each other."""
-        notes = [read_json(file) for file in self.folder.glob("failure-*.json")]
-        return min(notes, key=lambda note: note["time"], default=None)
+    def has_begun(self) -> bool:
+        return self.mailbox.get("group") is not None
+
+    def failures(self) -> list[dict[str, Any]]:
+        """The errors that workers raised themselves, in order. None where they were killed, or lost each other."""
+        return sorted(self.mailbox.all("failure"), key=lambda note: note["time"])
 
     def work(self) -> None:
         logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
         logging.getLogger("raytune_ft").setLevel(logging.INFO)
         rank = ray.train.get_context().get_world_rank()
         if rank == 0 and (group := ray.util.get_current_placement_group()):
-            write_whole(self.folder / _GROUP_FILE, group.id.hex())
-        context = StageContext(
-            self.task,
-            self.pools.simulators,
-            self.pools.scorers,
-            device=self.placement.device,
-            rank=rank,
-            stop_requested=(self.folder / "stop").exists,
-        )
+            self.mailbox.put("group", group.id.hex())
+        place = Workplace(self.crew.store, self.task, self.inputs)
         try:
-            stage = parse_stage(self.settings)
+            self._work_at(place, rank)
+        except Interrupted:
+            if self.task.workers > 1:  # others may not have seen the order yet, and would wait for this one
+                raise RuntimeError("stopped on request") from None
+        except Exception as error:
+            if rank == 0:
+                place.task.folder.drop_unsealed_checkpoints()  # on a full disk, the records need the room
+            if not is_lost_peer(error):
+                note = {
+                    "message": place.as_stored(explain(error)),
+                    "bad_input": isinstance(error, InputError),
+                    "lacking": error.paths if isinstance(error, NotOnThisNode) else [],
+                    "time": time.time(),
+                    "traceback": traceback.format_exc(),
+                }
+                self.mailbox.below(str(rank)).put("failure", note)
+            raise
+
+    def _work_at(self, place: Workplace, rank: int) -> None:
+        store, pools = self.crew.store, self.crew.pools
+        first_on_node = self._is_first_in_its_mirror(place, rank)
+        context = StageContext(
+            place.task,
+            pools.simulators,
+            pools.scorers,
+            device=self.crew.placement.device,
+            rank=rank,
+            stop_requested=lambda: self.mailbox.get("order") != "go",
+            mirror=place.mirror,
+            first_on_node=first_on_node,
+        )
+        context.stop_if_requested()
+        if store.mirror is None and not nodes.sees(store):
+            raise nodes.not_shared(store, [socket.gethostname()])
+        self.inputs.require_here()
+        with ExitStack() as stack:
+            stack.enter_context(Paced(self._end_if_orphaned).in_background())
+            if place.mirror:
+                if first_on_node:
+                    place.fetch()
+                    stack.callback(place.tidy)
+                if self.task.workers > 1:
+                    barrier()
+                if rank == 0:
+                    stack.enter_context(place.sent_afterwards())
+                    stack.enter_context(Paced(place.send_logs).in_background())
+            stage = place.stage(self.settings)
             if isinstance(stage, TrainingStage):
                 import_training_libraries()
             stage.run_and_record(context)
-        except Interrupted:
-            return
-        except Exception as error:
-            if not is_lost_peer(error):
-                note = {"message": explain(error), "bad_input": isinstance(error, InputError), "time": time.time()}
-                write_json(self.folder / f"failure-{rank}.json", note | {"traceback": traceback.format_exc()})
-            raise
+
+    def _is_first_in_its_mirror(self, place: Workplace, rank: int) -> bool:
+        """Ray's local rank goes by address, and containers with disks of their own can have the same one."""
+        if place.mirror is None or self.task.workers == 1:
+            return True
+        mark = place.mirror.mark()
+        self.mailbox.below(str(rank)).put("mirror", [mark, rank])
+        barrier()
+        return not any(theirs == mark and other < rank for theirs, other in self.mailbox.all("mirror"))
+
+    def _end_if_orphaned(self) -> None:
+        """Ray ends a dead driver's workers, but not those of one that is frozen or cut off."""
+        if self.mailbox.get("order") is None or not self.crew.store.is_held():
+            logger.error("the driver of stage %s is gone or has been replaced", self.task.name)
+            os._exit(1)

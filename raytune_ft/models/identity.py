@@ -11,6 +11,7 @@ from raytune_ft.models.settings import ModelSpec
 
 ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
+known_bases: dict[str, str] = {}  # by an adapter's folder: where its base lies on this node, whatever its config says
 
 
 def pin(spec: ModelSpec) -> ModelSpec:
@@ -45,6 +46,7 @@ def adapter_base(spec: ModelSpec) -> ModelSpec | None:
     name = config.get("base_model_name_or_path")
     if spec.folder and (nearby := read_origin(spec.folder).get("base_nearby")) and (spec.folder / nearby).is_dir():
         name = str((spec.folder / nearby).resolve())  # still right after the run's folder has moved
+    name = known_bases.get(spec.path, name)
     if not name:
         raise InputError(f"{config_file(spec)} does not name its base model in base_model_name_or_path")
     if Path(name).is_absolute() and not Path(name).is_dir():
@@ -61,6 +63,10 @@ def config_file(spec: ModelSpec) -> Path:
         if (spec.folder / name).is_file():
             return spec.folder / name
     raise InputError(f"{spec.folder} is not a model folder: it has neither config.json nor {ADAPTER_CONFIG}")
+
+
+def model_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.suffix in _MODEL_FILES and file.is_file())
 
 
 def _hub_file(repo: str, revision: str | None, names: list[str]) -> Path:
@@ -86,7 +92,7 @@ def _hub_file(repo: str, revision: str | None, names: list[str]) -> Path:
 
 
 def _content(folder: Path) -> dict[str, str]:
-    return {file.name: file_digest(file) for file in folder.iterdir() if file.suffix in _MODEL_FILES and file.is_file()}
+    return {file.name: file_digest(file) for file in model_files(folder)}
 
 
 def _tokenizer_content(name: str) -> Any:

@@ -1,6 +1,6 @@
 """origin.json, which every saved model carries: where it came from and how it was trained."""
 
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,24 @@ _FORMAT = 1
 _LIBRARIES = ("raytune-ft", "torch", "transformers", "trl", "peft", "bitsandbytes", "datasets", "ray")
 
 
+def installed_version(library: str) -> str | None:
+    """None for one that is only on the path, as a clone is under `ray job submit --working-dir`."""
+    return next((found.version for found in distributions(name=library)), None)
+
+
 def write_origin(folder: Path, facts: dict[str, Any]) -> None:
-    versions = {library: version(library) for library in _LIBRARIES}
+    versions = {library: installed_version(library) for library in _LIBRARIES}
     write_json(folder / ORIGIN_FILE, {**facts, "format": _FORMAT, "versions": versions})
 
 
 def read_origin(folder: Path) -> dict[str, Any]:
     """Empty for a model that was made elsewhere."""
     return read_json(folder / ORIGIN_FILE) or {}
+
+
+def start_within_run(model: Path, stage: dict[str, Any]) -> Path | None:
+    """Where a stage of this model's history would have its starting model, if that was a part of the same run."""
+    start = Path(stage["start"]["path"])
+    if start.parts[-3:-2] not in (("stages",), ("inputs",)):
+        return None
+    return model.parent.parent.parent.joinpath(*start.parts[-3:])

@@ -14,7 +14,7 @@ from raytune_ft.evaluation.answering import ModelAnswerer
 from raytune_ft.evaluation.figures import means
 from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
-from raytune_ft.models.origin import read_origin
+from raytune_ft.models.origin import read_origin, start_within_run
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.rewards.service import Scorers
@@ -87,6 +87,6 @@ def _stage_for(origin: dict[str, Any], sources: Sequence[Source]) -> tuple[Train
 def _reference(spec: ModelSpec, record: dict[str, Any]) -> ModelSpec:
     """The model that a stage started from; within a run it is found even after the folder has moved."""
     start = ModelSpec.model_construct(**record["start"] | {"trust_remote_code": spec.trust_remote_code})
-    if start.folder and spec.folder and (moved := spec.folder.parents[1].joinpath(*start.folder.parts[-2:])).is_dir():
+    if spec.folder and (moved := start_within_run(spec.folder, record)) and moved.is_dir():
         return start.at(moved)
     return start

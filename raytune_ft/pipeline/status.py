@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from raytune_ft.evaluation.driving import without_replays
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.stages.folder import StageFolder
@@ -14,10 +15,10 @@ def run_status(store: RunStore) -> dict[str, Any]:
     record, alive = store.record(), store.is_in_use()
     stages = {
         name: {"kind": stage["kind"], "key": stage["key"], "from": stage["from"]}
-        | stage_status(store.stage_folder(name, stage["key"]), alive)
+        | _as_shown(store, stage_status(store.stage_folder(name, stage["key"]), alive))
         for name, stage in record["stages"].items()
     }
-    status = {"name": record.get("name"), "folder": str(store.path), "stages": stages}
+    status = {"name": record.get("name"), "folder": store.shown(store.path), "stages": stages}
     ledger = Ledger.current(store.path)
     return status | {"sweep": sweep_status(store, ledger, alive)} if ledger else status
 
@@ -28,7 +29,7 @@ def sweep_status(store: RunStore, ledger: Ledger, driver_alive: bool) -> dict[st
         trials[trial.number] = shown = asdict(trial) | {"own_settings": trial.is_own}
         if trial.key:
             folder = store.stage_folder(ledger.stage, trial.key)
-            shown |= {"folder": str(folder.path), "total_steps": folder.progress().get("total_steps")}
+            shown |= {"folder": store.shown(folder.path), "total_steps": folder.progress().get("total_steps")}
             if trial.state == "running":
                 shown |= {"steps": folder.last_step().get("step", 0), "phase": folder.progress().get("phase")}
                 shown |= {} if driver_alive else {"state": "pending"}
@@ -46,11 +47,14 @@ def stage_status(folder: StageFolder, driver_alive: bool) -> dict[str, Any]:
     if folder.metrics.exists():
         status["log"] = str(folder.metrics)
     if result := folder.result():
-        return (
-            status | {key: value for key, value in result.items() if key not in ("format", "name")} | {"state": "done"}
-        )
+        facts = {key: value for key, value in without_replays(result).items() if key not in ("format", "name")}
+        return status | facts | {"state": "done"}
     last = folder.last_step()
     status |= folder.progress() | {"steps": last.pop("step", 0), "metrics": last}
     if status["state"] == "running" and not driver_alive:
         status["state"] = "interrupted"
     return status
+
+
+def _as_shown(store: RunStore, status: dict[str, Any]) -> dict[str, Any]:
+    return {name: store.shown(value) if isinstance(value, str) else value for name, value in status.items()}

@@ -1,38 +1,80 @@
-"""A run's folder: which stages it holds, and who is writing to it."""
+"""A run's folder: which stages it holds, and who is writing to it. For a run at a URI, the folder is a mirror."""
 
 import fcntl
+import os
+import shutil
 import time
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import ValidationError
 
-from raytune_ft.core.errors import InputError
-from raytune_ft.core.files import read_json, write_json, write_whole
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.files import read_json, whole_file, write_json, write_whole
+from raytune_ft.core.lease import LEASES, Lease, is_leased
+from raytune_ft.core.mirror import Choice, Mirror, Paced
+from raytune_ft.core.remote import Remote, StorageError, below, is_uri, locate
+from raytune_ft.core.working_dir import working_dir_of
+from raytune_ft.models.identity import ADAPTER_CONFIG
 from raytune_ft.models.origin import read_origin
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.job import Job
+from raytune_ft.stages import syncing
 from raytune_ft.stages.base import StageTask
 from raytune_ft.stages.folder import FORMAT, StageFolder, check_format
+
+STORAGE_ADVICE = (
+    "set --out or RAYTUNE_FT_STORAGE to a folder that every node mounts, or to a URI such as s3://bucket/runs"
+)
+_RECORD = "run.json"
+
+
+class TakenOver(RunError):
+    """Another driver has the run now, so this one and its workers must not write to it."""
 
 
 @dataclass(frozen=True)
 class RunStore:
     path: Path
+    mirror: Mirror | None = field(default=None, compare=False)
+    holder: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False, repr=False)  # names this driver
+
+    def __post_init__(self) -> None:
+        if self.mirror:
+            self.mirror.guard = self.require_held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunStore, (self.path, self.mirror, self.holder)
 
     @classmethod
     def for_job(cls, job: Job, out: Path | str | None = None) -> "RunStore":
-        return cls(Path(out or Path("runs") / job.name).expanduser().absolute())
+        return cls._at(out or below(os.environ.get("RAYTUNE_FT_STORAGE") or "runs", job.name), "driver")
 
     @classmethod
     def open(cls, folder: Path | str) -> "RunStore":
-        store = cls(Path(folder).expanduser().absolute())
+        """Of a run at a URI it fetches the records and logs. Weights are empty files until they are asked for."""
+        store = cls._at(folder, "reader")
+        with _as_bad_input():
+            if store.mirror and not store.mirror.remote.entry(_RECORD):  # before a whole bucket is taken for a run
+                store._record_file.unlink(missing_ok=True)
+            elif store.mirror:
+                store.mirror.pull(store.path, lambda name: _is_small(name) or name.parts[0] == LEASES, _is_named)
         if not store._record_file.is_file():
-            raise InputError(f"{folder} is not a run's folder: it has no {store._record_file.name}")
+            place = store.mirror.remote if store.mirror else folder
+            raise InputError(f"{place} is not a run's folder: it has no {_RECORD}")
         return store
+
+    @classmethod
+    def _at(cls, place: Path | str, user: str) -> "RunStore":
+        if isinstance(found := locate(place), Remote):
+            mirror = Mirror.of(found, user)
+            return cls(mirror.path, mirror)
+        return cls(found)
 
     @property
     def log(self) -> Path:
@@ -47,8 +89,16 @@ class RunStore:
         return self.path / "scores"
 
     @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def _record_file(self) -> Path:
-        return self.path / "run.json"
+        return self.path / _RECORD
+
+    def shown(self, path: Path | str) -> str:
+        """A path in the run as its user knows it."""
+        return str(path).replace(str(self.path), str(self.mirror.remote), 1) if self.mirror else str(path)
 
     def stage_folder(self, name: str, key: str) -> StageFolder:
         """Found by key alone, so that renaming a stage doesn't train it again."""
@@ -70,24 +120,27 @@ class RunStore:
         write_whole(self.job_file, job.to_yaml())
         write_json(self._record_file, {"format": FORMAT, "name": job.name, "stages": stages})
 
+    def last_trained_model(self) -> Path:
+        for name, stage in reversed(self.record()["stages"].items()):
+            if stage["trains"] and (result := self.stage_folder(name, stage["key"]).result()):
+                return Path(result["model"])
+        raise InputError(f"no training stage of {self.shown(self.path)} is done yet")
+
+    # Who is writing to it.
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Held by the driver. The kernel releases it however the driver ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise InputError(f"can't write results to {self.path}: {error.strerror}; choose another --out") from None
-        with lock:
-            for patience in range(5, -1, -1):  # `status` takes the lock for an instant to see whether it is free
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if not patience:
-                        raise InputError(f"another run is using {self.path}; wait, or choose another --out") from None
-                    time.sleep(0.05)
-            yield
+        """Held by the driver, and freed however the driver ends. Meanwhile the driver's own files go to the URI."""
+        if self.mirror is None and working_dir_of(self.path.resolve()):
+            raise InputError(
+                f"the results would go to {self.path}, in the Ray job's temporary folder, and be lost: {STORAGE_ADVICE}"
+            )
+        with self._locked_here():
+            if self.mirror is None:
+                yield
+            else:
+                with self._leased(self.mirror):
+                    yield
 
     def is_in_use(self) -> bool:
         try:
@@ -97,18 +150,134 @@ class RunStore:
             return True
         except FileNotFoundError:
             pass
-        return False
+        return is_leased(self.path)
 
-    def last_trained_model(self) -> Path:
-        for name, stage in reversed(self.record()["stages"].items()):
-            if stage["trains"] and (result := self.stage_folder(name, stage["key"]).result()):
-                return Path(result["model"])
-        raise InputError(f"no training stage of {self.path} is done yet")
+    def sign(self) -> None:
+        """By this, workers know that they see the driver's folder, and that they still work for its driver."""
+        if self.mirror is None:
+            write_json(self.path / ".driver", self.holder)
+
+    def is_held(self) -> bool:
+        if self.mirror:
+            return Lease(self.mirror.remote, self.holder).is_held()
+        return bool(read_json(self.path / ".driver") == self.holder)
+
+    def require_held(self) -> None:
+        if not self.is_held():
+            raise TakenOver(f"another run has taken over {self.shown(self.path)}, so this one ends")
+
+    @contextmanager
+    def _locked_here(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            remedy = "set RAYTUNE_FT_CACHE to another folder" if self.mirror else "choose another --out"
+            raise InputError(f"can't write results to {self.path}: {error.strerror}; {remedy}") from None
+        with lock:
+            for patience in range(5, -1, -1):  # `status` takes the lock for an instant to see whether it is free
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if not patience:
+                        place = self.shown(self.path)
+                        raise InputError(f"another run is using {place}; wait, or choose another --out") from None
+                    time.sleep(0.05)
+            yield
+
+    @contextmanager
+    def _leased(self, mirror: Mirror) -> Iterator[None]:
+        with ExitStack() as stack:
+            with _as_bad_input():
+                stack.enter_context(Lease(mirror.remote, self.holder).held(mirror.mark()))
+                mirror.pull(self.path, _is_small, _is_named)
+            try:
+                with Paced(self.send_records).in_background():
+                    yield
+            except BaseException:
+                with suppress(RunError, OSError):  # it must not hide how the run ended
+                    self.send_records()
+                raise
+            self.send_records()
+
+    # What keeps a mirror and its URI alike. For a plain folder there is little or nothing to do.
+
+    def send_progress(self, folder: StageFolder) -> None:
+        self._send(folder.path, lambda name: str(name) == "progress.json")
+
+    def fetch_progress(self, folder: StageFolder) -> None:
+        if self.mirror:
+            self.mirror.pull(folder.path, lambda name: syncing.is_log(name) and name.name != folder.samples.name)
+
+    def fetch_outcome(self, folder: StageFolder) -> None:
+        if self.mirror:
+            stage = PurePosixPath(self.mirror.name_of(folder.path))
+            self.mirror.pull(folder.path, lambda name: _is_small(stage / name), lambda name: _is_named(stage / name))
+
+    def publish(self, file: Path) -> None:
+        """Puts a file that was written into `path` where the run lies."""
+        if self.mirror:
+            self.mirror.remote.upload(file, self.mirror.name_of(file))
+
+    def send_records(self) -> None:
+        self._send(self.path, _is_the_drivers)
+
+    def remove(self, folder: Path) -> None:
+        if self.mirror:
+            self.mirror.remove(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def holds(self, name: str) -> bool:
+        return bool(self.mirror.remote.children(name)) if self.mirror else (self.path / name).exists()
+
+    def sizes(self, name: str) -> dict[str, int]:
+        if self.mirror:
+            return {inside: entry.size for inside, entry in self.mirror.remote.files(name).items()}
+        files = (file for file in (self.path / name).rglob("*") if file.is_file())
+        return {file.relative_to(self.path / name).as_posix(): file.stat().st_size for file in files}
+
+    def take_in(self, file: Path, name: str) -> None:
+        if self.mirror:
+            self.mirror.remote.upload(file, name)
+        else:
+            with whole_file(self.path / name) as partial:
+                shutil.copyfile(file, partial)
+
+    def _send(self, folder: Path, wanted: Choice) -> None:
+        if self.mirror:
+            self.mirror.push(folder, wanted)
+
+
+def _is_named(name: PurePosixPath) -> bool:
+    """Whether a record can refer to it."""
+    return name.parts[0] == "stages" and name.parts[2:3] != ("checkpoints",)
+
+
+def _is_small(name: PurePosixPath) -> bool:
+    is_text = name.suffix in (".json", ".jsonl", ".yaml", ".csv", ".md", ".log", ".html")
+    is_vocabulary = name.name in ("tokenizer.json", "vocab.json")
+    return is_text and not is_vocabulary and (_is_named(name) or _is_the_drivers(name))
+
+
+def _is_the_drivers(name: PurePosixPath) -> bool:
+    return len(name.parts) == 1 or name.parts[0] == "sweeps"
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    """A storage that fails at the very first try is most likely named or set up wrongly."""
+    try:
+        yield
+    except StorageError as error:
+        raise InputError(f"{error}\nCheck the URI, and the credentials and endpoint in the environment.") from None
 
 
 def find_model(name: str) -> ModelSpec:
     """A command's MODEL: a hub name, a model or adapter folder, or a run's folder (its last trained stage)."""
-    if (Path(name).expanduser() / "run.json").is_file():
+    if is_uri(name):
+        name = str(download_model(name))
+    if (Path(name).expanduser() / _RECORD).is_file():
         name = str(RunStore.open(name).last_trained_model())
     try:
         spec = ModelSpec.model_validate(name)
@@ -119,3 +288,26 @@ def find_model(name: str) -> ModelSpec:
     # An adapter answers as it was trained only on a base that is loaded the same way. Trust is never read from a file.
     trained_on = read_origin(spec.folder).get("source", {})
     return spec.model_copy(update={key: trained_on[key] for key in ("quantize", "dtype") if key in trained_on})
+
+
+def download_model(uri: str) -> Path:
+    """The URI of a run, or of a model folder or GGUF file in one or anywhere else."""
+    if not isinstance(remote := locate(uri), Remote):
+        return remote
+    with _as_bad_input():
+        if remote.entry(_RECORD):
+            store = RunStore.open(uri)
+            mirror, model = store.mirror, store.last_trained_model()
+        else:
+            # From the run or else the bucket, so that an adapter's base is within reach.
+            around = str(remote).rpartition("/stages/")[0] or "/".join(str(remote).split("/")[:3])
+            mirror = Mirror.of(Remote(around + "".join(uri.partition("?")[1:])), "reader")
+            model = mirror.path / unquote(str(remote).removeprefix(around).lstrip("/"))
+        assert mirror is not None
+        if model.suffix.lower() == ".gguf" and mirror.remote.entry(mirror.name_of(model)):
+            mirror.pull(model.parent, lambda name: str(name) == model.name)
+        elif any(mirror.remote.entry(mirror.name_of(model / name)) for name in ("config.json", ADAPTER_CONFIG)):
+            syncing.fetch_model(mirror, model, with_references=True)
+        else:
+            raise InputError(f"{remote} is neither a run, nor a model folder, nor a GGUF file")
+    return model

@@ -31,6 +31,7 @@ def plan_tasks(job: Job, store: RunStore) -> dict[str, StageTask]:
             fast=job.speed == "auto",
             workers=job.resources.workers if stage.trains else 1,
             gpu_memory_gb=job.resources.gpu_memory_gb,
+            job_name=job.name,
         )
     return tasks
 

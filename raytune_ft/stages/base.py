@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -13,6 +13,9 @@ from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import Settings
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.stages.folder import StageFolder
+
+if TYPE_CHECKING:
+    from raytune_ft.core.mirror import Mirror
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class StageTask:
     workers: int = 1
     gpu_memory_gb: float | None = None
     rungs: Rungs | None = None
+    job_name: str = ""
+    trial: int | None = None  # its number, where a sweep is trying this stage
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class StageContext:
     device: Literal["cuda", "mps", "cpu"] = "cpu"
     rank: int = 0
     stop_requested: Callable[[], bool] = field(default=lambda: False)
+    mirror: "Mirror | None" = None  # where the run lies at a URI: the task's folders are then in this node's mirror
+    first_on_node: bool = True
 
     def stop_if_requested(self) -> None:
         if self.stop_requested():

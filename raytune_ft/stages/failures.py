@@ -1,8 +1,7 @@
 """Says what an error in a stage means, and what to try."""
 
-import errno
-
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.files import NO_ROOM
 from raytune_ft.core.plugins import describe_failure
 
 MEMORY_ADVICE = (
@@ -10,7 +9,7 @@ MEMORY_ADVICE = (
     "shorten train.max_length, or use LoRA with model.quantize: nf4."
 )
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
-_DISK_FULL = ("no space left on device", "disk quota exceeded", "unexpected pos", "file write failed")
+_DISK_FULL = ("no space left on device", "disk quota exceeded", "file too large", "unexpected pos", "file write failed")
 _LOST_PEER = ("connection closed by peer", "connection reset by peer", "remote process exited", "gloo/transport")
 
 
@@ -20,7 +19,7 @@ def explain(error: BaseException) -> str:
     text = str(error).lower()
     if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
         return f"it ran out of memory. {MEMORY_ADVICE}"
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(sign in text for sign in _DISK_FULL):
+    if getattr(error, "errno", None) in NO_ROOM or any(sign in text for sign in _DISK_FULL):
         return "the disk is full. Earlier checkpoints are intact: make room, then run the same command."
     return describe_failure(error)
 

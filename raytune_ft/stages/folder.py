@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json, read_rows, write_json, write_whole
 
 FORMAT = 1
+INPUTS = "inputs"  # beside the folder of the stages: copies of what a node could not read from the driver's disk
+MANIFEST = "manifest.json"  # of a checkpoint
 _TAIL_BYTES = 1 << 16
 
 
@@ -25,6 +28,10 @@ class StageFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def best_model(self) -> Path:
+        return self.path / "best"
 
     @property
     def merged_start(self) -> Path:
@@ -75,8 +82,9 @@ class StageFolder:
     def update_progress(self, **changes: Any) -> None:
         write_json(self.path / "progress.json", self.progress() | changes)
 
-    def start_attempt(self) -> None:
-        write_json(self.path / "progress.json", {"state": "running", "phase": "starting"})
+    def start_attempt(self, lost_workers: int = 0) -> None:
+        losses = {"lost_workers": lost_workers} if lost_workers else {}
+        write_json(self.path / "progress.json", {"state": "running", "phase": "starting", **losses})
 
     def last_step(self) -> dict[str, Any]:
         """The newest row of metrics.jsonl, read from the file's end since a display asks for it all the time."""
@@ -87,6 +95,11 @@ class StageFolder:
         except FileNotFoundError:
             return {}
         return json.loads(lines[-1]) if lines else {}
+
+    def drop_unsealed_checkpoints(self) -> None:
+        for checkpoint in self.checkpoints.glob("checkpoint-*"):
+            if not (checkpoint / MANIFEST).exists():
+                shutil.rmtree(checkpoint, ignore_errors=True)
 
     def forget_after(self, step: int) -> None:
         """Drops what an earlier attempt logged past its last checkpoint, so that each step stands once."""

@@ -102,7 +102,7 @@ def test_a_run_outlives_ctrl_c_a_killed_worker_and_a_killed_driver(tmp_path, tin
     with Command(tmp_path, "run", job, "--out", "run") as command:
         command.wait_until(lambda status: tune(status)["steps"] == 2)
         os.killpg(command.process.pid, signal.SIGINT)
-        command.wait_until(lambda _: list(tmp_path.glob("run/stages/*/.attempt-*/stop")))
+        command.wait_until(lambda _: "asked stage tune to stop" in (tmp_path / "run/run.log").read_text())
         (tmp_path / "hold-2").unlink()
         command.finish(130)
     stopped = tune(Command(tmp_path, "status", "run", "--json").json())

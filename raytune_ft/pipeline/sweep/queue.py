@@ -1,7 +1,5 @@
 """Which trial runs next, within the sweep's budgets, and what is kept of one that has ended."""
 
-import shutil
-
 from raytune_ft.core.errors import InputError
 from raytune_ft.pipeline.sweep.ledger import Ledger, State, Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
@@ -16,6 +14,7 @@ class TrialQueue:
         fresh = Ledger(key, plan.stage, metric, is_maximized(metric), plan.sweep.rung_metric)
         self.ledger = Ledger.load(plan.store.path, key) or fresh
         self.ledger.stage = plan.stage
+        self._bare: set[str | None] = set()  # trials' keys whose checkpoints are known to be gone
         nothing_worked = self.ledger.best is None  # perhaps for a cause outside the job, which is mended by now
         for trial in self.ledger.trials:
             has_time_again = trial.out_of_time and not self.is_out_of_time
@@ -85,6 +84,8 @@ class TrialQueue:
     def _remove_losers_checkpoints(self) -> None:
         trials = self.ledger.trials
         needed = {t.key for t in trials if t.state in ("pending", "running") or t.out_of_time or t is self.ledger.best}
+        self._bare -= needed
         for trial in trials:
-            if trial.key and trial.key not in needed:
-                shutil.rmtree(self.folder(trial).checkpoints, ignore_errors=True)
+            if trial.key and trial.key not in needed | self._bare:
+                self._bare.add(trial.key)
+                self._plan.store.remove(self.folder(trial).checkpoints)

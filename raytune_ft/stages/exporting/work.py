@@ -31,6 +31,7 @@ from raytune_ft.stages.exporting import hub
 from raytune_ft.stages.exporting.card import model_card
 from raytune_ft.stages.exporting.checking import check_export, why_gguf_is_unverified
 from raytune_ft.stages.exporting.prompting import ship_training_template, trial_prompts
+from raytune_ft.stages.folder import INPUTS
 
 
 @dataclass
@@ -126,7 +127,8 @@ class Export:
         tokenizer.save_pretrained(folder)
         moves_with_it = self._base.folder and self._origin.get("base_nearby")
         self._copy_origin(folder, os.path.relpath(self._base.path, self.out / folder.name) if moves_with_it else None)
-        on = "the merged model of an earlier stage" if moves_with_it else Path(self._base.path).name
+        is_copy = Path(self._base.path).parent.parent.name == INPUTS
+        on = "the merged model of an earlier stage" if moves_with_it and not is_copy else Path(self._base.path).name
         self._files["adapter/"] = f"The adapter alone, for {on}" + (" in NF4" if is_quantized(self.model) else "")
 
     def _copy_origin(self, folder: Path, base_nearby: str | None) -> None:

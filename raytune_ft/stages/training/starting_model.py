@@ -22,7 +22,9 @@ def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device
     base, place = task.start, loading_place(stage, task, device)
     if saved := adapter_config(task.start):
         if stage.lora and is_same_adapter(saved, stage.lora, empty_model(task.start)):
-            return load_model(task.start, device, trainable=True, place=place), adapter_base(task.start) or base
+            model, base = load_model(task.start, device, trainable=True, place=place), adapter_base(task.start) or base
+            model.peft_config["default"].base_model_name_or_path = base.path  # it may be another node's path
+            return model, base
         base = _merged(stage, task, tokenizer, device)
     if stage.lora:
         return add_adapter(load_model(base, device, place=place), stage.lora), base

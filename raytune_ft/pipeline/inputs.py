@@ -1,0 +1,130 @@
+"""The files on the driver's disk that a stage reads, and how a worker on another node comes by them.
+
+What Ray unpacked on every node, or what a node sees anyway, is read there. The rest is copied into the run, once.
+"""
+
+import glob
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from raytune_ft.core import plugins
+from raytune_ft.core.digests import digest_of, file_digest
+from raytune_ft.core.working_dir import on_this_node, working_dir_of
+from raytune_ft.data.sources import Source, data_files
+from raytune_ft.models.identity import adapter_base, model_files
+from raytune_ft.models.settings import ModelSpec
+from raytune_ft.pipeline.store import RunStore
+from raytune_ft.stages.base import Stage, StageTask
+from raytune_ft.stages.folder import INPUTS
+
+Looks = list[tuple[str, int, int]]  # each file's name, size and time
+
+
+class NotOnThisNode(Exception):
+    def __init__(self, paths: list[str]) -> None:
+        super().__init__(f"this node doesn't have {', '.join(paths)} as the driver has it")
+        self.paths = paths
+
+
+@dataclass(frozen=True)
+class Input:
+    path: str  # a file, a folder or, for data, a glob
+    is_data: bool = False
+
+    def files(self) -> list[Path]:
+        path = Path(self.path)
+        return data_files(self.path) if self.is_data else [path] if path.is_file() else model_files(path)
+
+    def looks(self) -> Looks:
+        try:
+            return [(str(file), file.stat().st_size, int(file.stat().st_mtime)) for file in self.files()]
+        except OSError:
+            return []
+
+
+@dataclass(frozen=True)
+class Copy:
+    folder: str  # below the run's
+    inside: str  # what follows the folder in the input's new path
+
+    def below(self, run: Path) -> str:
+        folder = str(run / self.folder)
+        return str(Path(glob.escape(folder) if self.inside == "**" else folder, self.inside))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Made by the driver and sent to the workers. Empty where all run on one machine."""
+
+    copies: dict[str, Copy] = field(default_factory=dict)
+    in_place: dict[Input, Looks] = field(default_factory=dict)
+    bases: dict[str, str] = field(default_factory=dict)  # of the adapters among them
+    plug_ins: plugins.Parcel = field(default_factory=plugins.Parcel)
+
+    @classmethod
+    def gather(cls, stage: Stage, task: StageTask, store: RunStore, lacking: Collection[str] = ()) -> "Inputs":
+        """`lacking` holds the paths that some node has been found not to see."""
+        values = list(_values([stage, task.source]))
+        models = [value for value in values if isinstance(value, ModelSpec)]
+        bases = {one.path: base.path for one in models if one.folder and (base := adapter_base(one)) and base.folder}
+        weights = {*(one.path for one in models if one.folder), *bases.values()}
+        found = {Input(path) for path in weights}
+        found |= {Input(one.tokenizer) for one in models if one.tokenizer and Path(one.tokenizer).is_absolute()}
+        found |= {Input(one.path, is_data=True) for one in values if isinstance(one, Source) and not one.on_hub}
+        names = [value for value in values if isinstance(value, str)]
+        inputs = cls(bases=bases, plug_ins=plugins.Parcel.of(names))
+        has_copies = store.holds(INPUTS)
+        for one in found:
+            is_temporary = working_dir_of(Path(one.path)) is not None
+            if is_temporary and one.path not in weights:
+                continue
+            # An adapter needs its base for good, and so a model from the job's temporary folder is kept.
+            needed = is_temporary or one.path in lacking
+            if (needed or has_copies) and (copy := _copy_of(one, store, make=needed)):
+                inputs.copies[one.path] = copy
+            else:
+                inputs.in_place[one] = one.looks()
+        return inputs
+
+    def require_here(self) -> None:
+        if lacking := [one.path for one, looks in self.in_place.items() if one.looks() != looks]:
+            raise NotOnThisNode(sorted(lacking))
+
+    def moved(self, value: Any, run: Path) -> Any:
+        """Settings with the paths of this node, on which the run's folder is `run`."""
+        if isinstance(value, dict):
+            return {key: self.moved(item, run) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.moved(item, run) for item in value]
+        if not isinstance(value, str) or value.rpartition(":")[0] in self.plug_ins.files:
+            return value  # a plug-in keeps its name, which goes on to actors on yet other nodes
+        return self.copies[value].below(run) if value in self.copies else on_this_node(value)
+
+
+def _copy_of(one: Input, store: RunStore, *, make: bool) -> Copy | None:
+    """Folders keep their names, from which a data set's splits and an export's name are read."""
+    path, files = Path(one.path), one.files()
+    top = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files]))
+    names = {file.relative_to(top).as_posix(): file for file in files}
+    key = digest_of({name: file_digest(file) for name, file in names.items()})[:16]
+    folder = f"{INPUTS}/{key}/{top.name.lstrip('.') or 'files'}"
+    sizes = store.sizes(folder)
+    missing = {name: file for name, file in names.items() if sizes.get(name) != file.stat().st_size}
+    if missing and not make:
+        return None
+    for name, file in missing.items():
+        store.take_in(file, f"{folder}/{name}")
+    return Copy(folder, "" if path.is_dir() else path.name if path.is_file() else "**")
+
+
+def _values(value: Any) -> Iterator[Any]:
+    yield value
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        yield from _values(item)
