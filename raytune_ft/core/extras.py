@@ -13,7 +13,7 @@ EXTRAS: dict[str, tuple[str, tuple[str, ...]]] = {
     "wandb": ("wandb", ("wandb>=0.32,<1",)),
     "mlflow": ("mlflow", ("mlflow-skinny>=3.18,<4",)),
     "gymnasium": ("gymnasium", ("gymnasium>=1.4,<2",)),
-    "openenv": ("openenv", ("openenv>=0.10,<1",)),
+    "openenv": ("openenv", ("openenv>=0.10,<0.11",)),
     "liger": ("liger_kernel", ("liger-kernel>=0.8.2",)),
     "vllm": ("vllm", ("vllm>=0.23,<0.36",)),
 }
