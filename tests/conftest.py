@@ -6,6 +6,19 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")
+
+_SLOWEST_FIRST = ("launch", "stages", "speed", "cli", "report")
+
+
+def pytest_collection_modifyitems(items):
+    """So that no worker starts a long file when the other has nothing left."""
+
+    def place(item):
+        folder = item.nodeid.removeprefix("tests/").partition("/")[0]
+        return _SLOWEST_FIRST.index(folder) if folder in _SLOWEST_FIRST else len(_SLOWEST_FIRST)
+
+    items.sort(key=place)
 
 
 @pytest.fixture(scope="session", autouse=True)
