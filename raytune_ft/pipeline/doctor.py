@@ -1,0 +1,116 @@
+"""What this machine offers a run: devices, versions and optional tools. It opens no connection."""
+
+import os
+import platform
+import shutil
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+from packaging.requirements import Requirement
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.extras import EXTRAS, install_command, is_installed
+from raytune_ft.core.files import cache_folder
+from raytune_ft.core.plugins import describe_failure
+from raytune_ft.models.gguf.tools import find_tool
+from raytune_ft.rewards.sandbox import require_sandbox
+
+_SHOWN = ("torch", "transformers", "trl", "peft", "datasets", "accelerate", "bitsandbytes", "ray")
+_LLAMA_CPP = {"llama-quantize": "GGUF files below 8 bits", "llama-server": "verifying and scoring GGUF files"}
+_LOW_DISK_GB = 5
+
+
+def examine() -> dict[str, Any]:
+    devices, problems = _devices()
+    folders = {"results": _folder(Path.cwd()), "cache": _folder(cache_folder())}
+    for folder in folders.values():
+        if not folder["writable"]:
+            problems.append(f"{folder['path']} can't be written to")
+        elif folder["free_gb"] < _LOW_DISK_GB:
+            problems.append(f"only {folder['free_gb']} GB are free at {folder['path']}")
+    return {
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "devices": devices,
+        "versions": {name: _version(name) for name in ("raytune-ft", *_SHOWN)},
+        "extras": {name: _extra(name) for name in EXTRAS},
+        "tools": _tools(),
+        "folders": folders,
+        "ray": "the cluster in RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") else "a private one for each run",
+        "problems": [*problems, *_unmet_requirements()],
+    }
+
+
+def _devices() -> tuple[dict[str, Any], list[str]]:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    devices = {"chosen": None, "cpus": cpus, "memory_gb": round(psutil.virtual_memory().total / 1e9, 1), "gpus": []}
+    try:
+        import torch
+
+        from raytune_ft.models.devices import Device
+
+        device = Device.best()
+        cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        devices |= {
+            "chosen": device.kind,
+            "dtype": str(device.compute_dtype).removeprefix("torch."),
+            "cuda": torch.version.cuda,
+            "gpus": [{"name": card.name, "memory_gb": round(card.total_memory / 1e9, 1)} for card in cards],
+        }
+    except Exception as error:  # a broken torch is what one asks a doctor about
+        return devices, [f"torch does not work: {describe_failure(error)}"]
+    if not cards and Path("/proc/driver/nvidia/version").exists():
+        cause = (
+            "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch is built without CUDA"
+        )
+        return devices, [f"an NVIDIA driver is loaded, but torch sees no GPU: {cause}"]
+    return devices, []
+
+
+def _unmet_requirements() -> list[str]:
+    problems = []
+    for text in metadata.requires("raytune-ft") or () if _version("raytune-ft") else ():
+        wanted = Requirement(text)
+        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
+            continue
+        if (found := _version(wanted.name)) is None:
+            problems.append(f"{wanted.name} is needed, and is not installed")
+        elif not wanted.specifier.contains(found, prereleases=True):
+            problems.append(f"{wanted.name} is {found}, and raytune-ft needs {wanted.specifier}")
+    return problems
+
+
+def _extra(name: str) -> dict[str, Any]:
+    module, requirements = EXTRAS[name]
+    if not is_installed(module):
+        return {"installed": False, "version": None, "install": install_command(name)}
+    return {"installed": True, "version": _version(Requirement(requirements[0]).name), "install": None}
+
+
+def _tools() -> dict[str, dict[str, Any]]:
+    tools: dict[str, dict[str, Any]] = {}
+    for name, purpose in _LLAMA_CPP.items():
+        path = find_tool(name)
+        problem = None if path else "not on PATH; conda-forge and Homebrew have llama.cpp"
+        tools[name] = {"path": path and str(path), "for": purpose, "problem": problem}
+    tools["bwrap"] = {"path": shutil.which("bwrap"), "for": "the code_runs reward", "problem": None}
+    try:
+        require_sandbox(None)
+    except InputError as error:
+        tools["bwrap"]["problem"] = str(error).partition(", and ")[2] or str(error)
+    return tools
+
+
+def _folder(path: Path) -> dict[str, Any]:
+    nearest = next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
+    free = round(shutil.disk_usage(nearest).free / 1e9, 1)
+    return {"path": str(path), "free_gb": free, "writable": nearest.is_dir() and os.access(nearest, os.W_OK)}
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,158 @@
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from jsonschema import validate
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.pipeline import doctor
+from raytune_ft.pipeline.document import Document
+from raytune_ft.pipeline.job import load_job
+from tests.cli.test_commands import here
+from tests.jobs import logged, run_here, sums, write_rows
+from tests.stages.recipes import checked, documents, pairs, questions
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def assert_fits_the_schema_it_names(job):
+    named = job.read_text().partition("\n")[0].removeprefix("# yaml-language-server: $schema=")
+    validate(Document.read(job).values, json.loads((job.parent / named).read_text()))
+
+
+def test_init_writes_starters_that_load_and_overwrites_nothing(tmp_path):
+    folder = tmp_path / "my project"
+    assert "cd 'my project'\n  raytune-ft run jobs/rover.yaml" in here("init", "my project")
+    assert {job.name for job in folder.glob("jobs/*.yaml")} == {job.name for job in ROOT.glob("jobs/*.yaml")}
+    assert (folder / "clusters/local.yaml").read_bytes() == (ROOT / "clusters/local.yaml").read_bytes()
+    assert not list(folder.rglob("__pycache__"))
+    for job in folder.glob("jobs/*.yaml"):
+        assert str(ROOT) not in load_job(job).to_yaml()
+    assert_fits_the_schema_it_names(folder / "jobs/rover.yaml")
+    assert json.loads(here("schema")) == json.loads((folder / "job.schema.json").read_text())
+
+    (folder / "jobs/rover.yaml").write_text("mine")
+    (folder / "jobs/swarm.yaml").unlink()
+    (folder / "jobs/orpo.yaml").unlink()
+    (folder / "jobs/orpo.yaml").symlink_to(tmp_path / "elsewhere")
+    assert "wrote: jobs/ in" in here("init", folder)
+    assert (folder / "jobs/rover.yaml").read_text() == "mine"
+    assert (folder / "jobs/swarm.yaml").exists()
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def chats(count):
+    roles = (("user", "prompt"), ("assistant", "completion"))
+    return [{"messages": [{"role": role, "content": row[part]} for role, part in roles]} for row in sums(count)]
+
+
+def columns(count, **names):
+    return [{new: row[old] for new, old in names.items()} for row in sums(count)]
+
+
+SHAPES = {
+    "chats": (chats(30), "sft"),
+    "alpaca": (columns(30, instruction="prompt", input="prompt", output="completion"), "sft"),
+    "completions": (sums(30), "sft"),
+    "labels": ([{"input": f"Is {n} odd?", "label": str(n % 2)} for n in range(30)], "sft"),
+    "long-answers": ([{"question": f"Why {n}?", "answer": "Because the quick fox jumps."} for n in range(30)], "sft"),
+    "pairs": (pairs(30), "dpo"),
+    "mcq": (questions(30), "mcq"),
+    "documents": (documents(30), "cpt"),
+    "answers": ([{"question": f"What is {n} + 1?", "Correct Answer": n + 1} for n in range(30)], "grpo"),
+    "prompts": (columns(30, prompt="prompt"), "grpo"),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_init_writes_a_job_that_fits_the_rows(tmp_path, tiny_llama, shape):
+    rows, kind = SHAPES[shape]
+    write_rows(tmp_path / f"{shape}.jsonl", rows)
+    said = here("init", "work", "--data", f"{shape}.jsonl", "--model", tiny_llama)
+    assert f"raytune-ft run work/{shape}.yaml" in said
+    job = tmp_path / f"work/{shape}.yaml"
+    assert_fits_the_schema_it_names(job)
+    report = checked(job)[kind]
+    assert (report["kind"], report["rows"], report["held_out"]) == (kind, 30, 3)
+    assert (report["dropped"], report["truncated"], report["warnings"]) == ({}, {}, [])
+    assert ("exact_answer" in job.read_text()) == (shape == "answers")
+
+
+def test_a_job_for_one_text_file_trains_and_validates(tmp_path, tiny_llama):
+    (tmp_path / "1: a #book.txt").write_text("\n\n".join(row["text"] for row in documents(60)))
+    here("init", "--data", "1: a #book.txt", "--model", tiny_llama)
+    folder = run_here(tmp_path / "1-a-book.yaml")["cpt"]
+    assert logged(folder, "loss")
+    assert folder.result()["metrics"]["eval.loss"] < folder.result()["before"]["eval.loss"]
+
+
+def test_a_job_is_sized_by_its_rows(tmp_path):
+    write_rows(tmp_path / "few.jsonl", [row | {"completion": "word " * 1000} for row in sums(3)])
+    write_rows(tmp_path / "many.jsonl", sums(25_000))
+    write_rows(tmp_path / "one.jsonl", sums(1) * 2)
+    sizes = {}
+    for name in ("few", "many", "one"):
+        here("init", "--data", f"{name}.jsonl")
+        stage = load_job(f"{name}.yaml").stages["sft"]
+        sizes[name] = (
+            stage.validation,
+            stage.train.batch_size,
+            stage.train.get("num_train_epochs"),
+            stage.train.max_length,
+        )
+    assert sizes == {"few": (0.1, 2, 3, 4096), "many": (0.02, 32, 1, 512), "one": (None, 2, 3, 512)}
+
+
+def test_columns_and_the_kind_can_be_chosen(tmp_path, tiny_llama):
+    (tmp_path / "rows.csv").write_text("ask,good,bad\n" + "".join(f"q{n},yes,no\n" for n in range(20)))
+    with pytest.raises(InputError, match=r"(?s)rows\.csv, line 2: expected .*--set columns"):
+        here("init", "--data", "rows.csv")
+    mapped = ["--set", "columns={prompt: ask, chosen: good, rejected: bad}"]
+    here("init", "--data", "rows.csv", "--model", tiny_llama, "--kind", "orpo", *mapped)
+    assert checked(tmp_path / "rows.yaml")["orpo"]["rows"] == 20
+    with pytest.raises(InputError, match=r"rows\.yaml is there already"):
+        here("init", "--data", "rows.csv", *mapped)
+    assert "kind: orpo" in (tmp_path / "rows.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "bad.jsonl"], r"bad\.jsonl, line 4"),
+        (["--data", "good.jsonl", "--kind", "dpo"], "line 1: expected 'chosen' and 'rejected'"),
+        (["--data", "good.jsonl", "--kind", "sfft"], "did you mean 'sft'"),
+        (["--data", "god.jsonl"], r"did you mean 'good\.jsonl'"),
+        (["--data", "good.jsonl", "--model", "./nowhere"], "no such file or folder"),
+        (["--model", "a/b"], "name that with --data"),
+        (["good.jsonl"], "can't write"),
+    ],
+)
+def test_bad_input_writes_nothing(tmp_path, arguments, message):
+    write_rows(tmp_path / "good.jsonl", sums(3))
+    write_rows(tmp_path / "bad.jsonl", [*sums(3), {"prompt": "no answer"}])
+    with pytest.raises(InputError, match=message):
+        here("init", *arguments)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_doctor_names_what_is_there_and_what_is_not(tmp_path, monkeypatch):
+    (tmp_path / "llama-server").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(doctor, "is_installed", lambda module: module != "wandb")
+    monkeypatch.setattr(doctor, "_version", lambda name, real=doctor._version: "0.1" if name == "trl" else real(name))
+    found = json.loads(here("doctor", "--json"))
+    assert found["versions"]["torch"] == version("torch")
+    assert found["devices"]["chosen"] in ("cpu", "cuda", "mps")
+    assert found["tools"]["llama-server"]["path"] == str(tmp_path / "llama-server")
+    assert "not on PATH" in found["tools"]["llama-quantize"]["problem"]
+    assert "apt install bubblewrap" in found["tools"]["bwrap"]["problem"]
+    assert any(problem.startswith("trl is 0.1, and raytune-ft needs") for problem in found["problems"])
+    shown = here("doctor")
+    assert found["extras"]["wandb"]["install"] in shown
+    assert "problem: trl is 0.1" in shown
