@@ -93,7 +93,7 @@ def test_a_compiled_model_learns_the_same(tmp_path, kind):
 @pytest.mark.parametrize(
     ("package", "train", "message"),
     [
-        ("liger_kernel", {"use_liger_kernel": True}, r"pip install 'raytune-ft\[liger\]'"),
+        ("liger_kernel", {"use_liger_kernel": True}, r"pip install .*'liger-kernel>="),
         ("torchao", {"optim": "adamw_torch_8bit"}, r"train\.optim.*torchao"),
     ],
 )

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from transformers import Trainer
-from transformers.integrations import get_available_reporting_integrations
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.envs.episodes import describe
@@ -18,16 +17,17 @@ from raytune_ft.models.lora import untouched_layers
 from raytune_ft.models.optimizers import ADAMW_BITS
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.stages.base import StageContext
-from raytune_ft.stages.training.arguments import build_arguments, missing_packages
+from raytune_ft.stages.training.arguments import build_arguments, require_packages
 from raytune_ft.stages.training.memory import memory_report, memory_warnings
 from raytune_ft.stages.training.schedule import Schedule, make_schedule
 from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stages.training.trackers import check_trackers
 
 
 def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     task = context.task
-    if missing := missing_packages(stage):
-        raise InputError(missing[0])
+    require_packages(stage)
+    tracker_warnings = check_trackers(stage)
     if stage.eval:
         describe(stage.eval.env)
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
@@ -47,7 +47,7 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
         "warnings": [
             *report["warnings"],
             *warnings,
-            *_tracker_warnings(stage),
+            *tracker_warnings,
             *_schedule_warnings(stage, schedule, model, report),
         ],
     }
@@ -98,12 +98,3 @@ def _schedule_warnings(stage: TrainingStage, schedule: Schedule, model: Any, rep
     if positions and (longest := report["lengths"]["max"]) > positions:
         warnings.append(f"rows reach {longest:,} tokens, but the model was made for {positions:,}")
     return warnings
-
-
-def _tracker_warnings(stage: TrainingStage) -> list[str]:
-    asked = stage.train.get("report_to", [])
-    return [
-        f"the tracker '{name}' is not installed here, so the stage would fail: install it, or set train.report_to=none"
-        for name in ([asked] if isinstance(asked, str) else asked)
-        if name not in ("none", "all", *get_available_reporting_integrations())
-    ]

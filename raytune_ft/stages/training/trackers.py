@@ -79,7 +79,7 @@ def tracked(fit: Fit) -> Fit:
         context.report(total_steps=None)
         follower = _Follower(stage, context.task)
         try:
-            follower.start(names)
+            follower.start(names, _facts(stage, context))
             record = fit(stage, context)
         except BaseException as error:
             follower.finish("interrupted" if isinstance(error, Interrupted) else "failed")
@@ -111,8 +111,7 @@ class _Follower:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
-    def start(self, names: list[str]) -> None:
-        facts = _facts(self._stage, self._task)
+    def start(self, names: list[str], facts: RunFacts) -> None:
         for name in names:
             known = self._known.get(name, {})
             try:
@@ -200,7 +199,8 @@ class _Tail:
         return [json.loads(line) for line in lines]
 
 
-def _facts(stage: TrainingStage, task: StageTask) -> RunFacts:
+def _facts(stage: TrainingStage, context: StageContext) -> RunFacts:
+    task = context.task
     about = {"job": task.job_name, "stage": task.name, "key": task.key, "trial": task.trial, "seed": task.seed}
     about |= {"workers": task.workers, "model": task.source.model_dump(mode="json", exclude={"chat_template"})}
     return RunFacts(
@@ -209,7 +209,8 @@ def _facts(stage: TrainingStage, task: StageTask) -> RunFacts:
         project=stage.train.get("project"),
         settings=dict(_by_dotted_path(about | stage.model_dump(mode="json", by_alias=True))),
         folder=task.folder.path,
-        database=task.folder.path.parents[1] / "mlflow.db",
+        # Of a mirror, only the stage's own folder is kept.
+        database=(task.folder.path if context.mirror else task.folder.path.parents[1]) / "mlflow.db",
         completions=task.folder.checkpoints / "completions" if stage.train.get("log_completions") else None,
     )
 
