@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from raytune_ft.report.drawing import COLOURS, SERIES_COLOURS, Chart, Key, inline_svg, new_axes, tick_text
 from raytune_ft.report.gains import is_driven
@@ -71,7 +71,7 @@ def _episodes(stage: StageReport) -> Iterator[_Plan]:
     scores = [name for name in stage.held_out if is_driven(name) and name.endswith(".score")]
     tasks = {name[len("eval.") : -len(".score")]: name for name in scores if name != "eval.score"}
     lines = {"all tasks": "eval.score"} | (tasks if 1 < len(tasks) < len(SERIES_COLOURS) else {})
-    yield _Plan("Held-out episode score", "Whole episodes on worlds that training never sees.", lines)
+    yield _Plan("Held-out episode score", "On worlds that training never sees.", lines)
     yield _Plan("Training episode score", "The model's own episodes, with sampled answers.", {"": "episodes/score"})
 
 
@@ -97,7 +97,8 @@ def _is_reward_mean(name: str) -> bool:
 
 def _drawn(stage: StageReport, plans: list[_Plan]) -> list[Chart]:
     known = stage.log | stage.held_out
-    return [_chart(stage, plan, known) for plan in plans if any(name in known for name in plan.lines.values())]
+    begun = {name for name, series in known.items() if series.steps[-1] > 0}
+    return [_chart(stage, plan, known) for plan in plans if begun.intersection(plan.lines.values())]
 
 
 def _chart(stage: StageReport, plan: _Plan, known: dict[str, Series]) -> Chart:
@@ -116,10 +117,9 @@ def _chart(stage: StageReport, plan: _Plan, known: dict[str, Series]) -> Chart:
     high = max(known[name].values.max() for name in lines.values())
     caption = plan.caption
     if plan.shares:
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.set_ylim(
-            min(low, 0 if high - low > 0.25 else max(0, low - 0.1)) - 0.03, min(max(1, high), high + 0.2) + 0.03
-        )
+        bottom, top = (0, 1) if stage.kind == "grpo" else (max(0, low - 0.05), min(1, high + 0.05))
+        axes.set_ylim(bottom - 0.03 * (top - bottom), top + 0.03 * (top - bottom))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
     elif plan.may_be_log and low > 0 and high / low > _LOG_SCALE_FROM:
         axes.set_yscale("log")
         axes.yaxis.set(major_locator=LogLocator(numticks=6), major_formatter=FuncFormatter(tick_text))
@@ -145,7 +145,16 @@ def draw_series(
         if band:
             axes.fill_between(steps, low, high, color=COLOURS[colour], alpha=0.16, linewidth=0)
     marker = "o" if len(series.steps) == 1 or (dots and len(series.steps) <= MOST_EXACT_POINTS / 2) else ""
-    axes.plot(steps, values, color=COLOURS[colour], linewidth=width, marker=marker, markersize=1.5 + 1.7 * width)
+    style = ":" if dots and len(steps) == 2 else "-"  # nothing is known of the way between them
+    axes.plot(
+        steps,
+        values,
+        linestyle=style,
+        color=COLOURS[colour],
+        linewidth=width,
+        marker=marker,
+        markersize=1.5 + 1.7 * width,
+    )
 
 
 def binned(series: Series) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -29,8 +29,8 @@ PALETTE = {
     "red": ("#c9303e", "#ff7b86"),
     "teal": ("#0e8fa3", "#55cfe0"),
     "sand": ("#f6efdf", "#262520"),
-    "rock": ("#d8ccb4", "#48443a"),
-    "crater": ("#b3a48c", "#111110"),
+    "rock": ("#d8ccb4", "#403d33"),
+    "crater": ("#b3a48c", "#665e4b"),
 }
 COLOURS = {name: light for name, (light, _) in PALETTE.items()}
 SERIES_COLOURS = ("blue", "orange", "green", "purple", "teal", "red")
@@ -61,8 +61,8 @@ class Key:
 
     label: str
     colour: str
-    mark: str = "line"  # or "dashed", "dot"
-    remark: str = ""
+    mark: str = "line"  # or "dashed", "dot", "ring", "cross"
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """The charts of held-out episodes: each model's score, and the rover's paths."""
 
+import math
+
+import numpy as np
 from matplotlib.figure import Figure
 
-from raytune_ft.evaluation.figures import interval
 from raytune_ft.report.drawing import COLOURS, Chart, Key, inline_svg, label_text, new_axes
 from raytune_ft.report.drivers import Results, scripted_of
 from raytune_ft.report.gains import episode_scores
 from raytune_ft.report.rover_map import Trace, draw_path, draw_world, replay
 
 _BETWEEN = ("orange", "teal", "red")
+_MOST_DOTS = 60
 
 
 def score_chart(models: Results) -> Chart:
@@ -18,13 +21,14 @@ def score_chart(models: Results) -> Chart:
     axes.grid(axis="x")
     for at, (label, result) in enumerate(drivers.items()):
         axes.barh(at, result["score"], height=0.62, color=COLOURS[colours.get(label, "faint")])
-        found = interval([(score, 1) for score in episode_scores(result)])
-        if found["low"] is not None and found["low"] != found["high"]:
-            axes.plot([found["low"], found["high"]], [at, at], "|-", color=COLOURS["ink"], linewidth=1, markersize=5)
+        scores = episode_scores(result)
+        scores = scores[:: math.ceil(len(scores) / _MOST_DOTS)]
+        heights = at + np.linspace(-0.17, 0.17, len(scores))  # so that equal scores stay apart
+        axes.plot(scores, heights, "o", markersize=3.4, mfc=COLOURS["ink"], mec=COLOURS["card"], mew=0.5, clip_on=False)
     axes.axvline(0, color=COLOURS["faint"], linewidth=0.8)
     axes.set_yticks(range(len(drivers)), [label_text(label, 17) for label in drivers])
     axes.invert_yaxis()
-    return Chart("Mean episode score", inline_svg(axes), "The thin lines are 95% intervals.")
+    return Chart("Episode score", inline_svg(axes), "A bar is the mean, and a dot one episode.")
 
 
 def rover_maps(models: Results) -> tuple[list[Chart], int]:
@@ -49,14 +53,17 @@ def _map(traces: dict[str, Trace], colours: dict[str, str]) -> Chart:
     draw_world(axes, list(traces.values()))
     later_models, legend = sum(label in colours for label in traces), []
     for label, trace in traces.items():
-        remark = f"{trace.score:.2f}: {trace.outcome}"
-        if label in colours:  # earlier models are drawn wider, so that each shows where they take the same way
+        remarks = (trace.outcome, f"{trace.score:.2f}")
+        if (
+            label in colours
+        ):  # earlier models are drawn wider and paler, so that each shows where they take the same way
             later_models -= 1
-            draw_path(axes, trace, colours[label], 2.2 + 2.4 * min(later_models, 2))
-            legend.append(Key(label, colours[label], "line", remark))
+            for line in draw_path(axes, trace, colours[label], 2.6 + 3 * min(later_models, 3)):
+                line.set_alpha(0.5 if later_models else 1)
+            legend.append(Key(label, colours[label], "line", remarks))
         else:
             draw_path(axes, trace, "ink", 0.8, dashed=True)
-            legend.append(Key(label, "ink", "dashed", remark))
+            legend.append(Key(label, "ink", "dashed", remarks))
     return Chart(f"{trace.world.task.name}, seed {trace.seed}", inline_svg(axes), legend=legend)
 
 

@@ -28,15 +28,14 @@ def picture(trace: Trace, driver: str, kind: str) -> bytes:
         draw_world(axes, [trace])
         lines = draw_path(axes, trace, "blue", 2.4)
         title = f"{label_text(driver, 30)} on {trace.world.task.name}, seed {trace.seed}"
-        figure.text(0.04, 0.945, label_text(title, 52), size=12, weight="bold", color=COLOURS["ink"])
-        status = figure.text(0.04, 0.885, f"Score {trace.score:.3f}: {trace.outcome}", size=10, linespacing=1.4)
+        figure.text(0.04, 0.95, label_text(title, 52), size=12, weight="bold", color=COLOURS["ink"])
+        status = figure.text(0.04, 0.928, f"Score {trace.score:.3f}: {trace.outcome}", size=10, va="top")
         figure.legend(handles=_legend(), loc="lower center", ncols=6, frameon=False, columnspacing=1, handletextpad=0.4)
         if kind == "gif":
             first, *rest = _frames(figure, trace, lines, status)
             times = [_FRAME_MILLISECONDS] * len(rest) + [_LAST_FRAME_MILLISECONDS]
             first.save(written, "GIF", save_all=True, append_images=rest, duration=times, loop=0)
         else:
-            status.set_y(0.9)
             figure.savefig(written, format=kind)
     return written.getvalue()
 
@@ -58,7 +57,7 @@ def _frames(figure: Figure, trace: Trace, lines: list[Line2D], status: Any) -> I
         rover.set_data(*columns([moment.place]))
         rover.set(marker=_arrow(moment.heading), markersize=15)
         below = ending if step == len(trace.moments) - 1 else _action_text(moment) if step else ""
-        status.set_text(f"Step {step}, battery {moment.battery:.0%}, {moment.speed:.1f} m/s\n{below or ' '}")
+        status.set_text(f"Step {step}, battery {moment.battery:.0%}, {moment.speed:.1f} m/s\n{below}")
         canvas.restore_region(world)
         for artist in (*lines, status):
             figure.draw_artist(artist)
@@ -87,7 +86,7 @@ def _legend() -> list[Any]:
     return [
         mark("start", "s", "ink", 6, mfc=COLOURS["card"]),
         mark("target", "*", "green", 10),
-        mark("post", "o", "ink", 2.6),
+        mark("post", "o", "ink", 3.2),
         mark("collision", "x", "red", 6),
         *(Patch(color=COLOURS[terrain], label=terrain) for terrain in ("rock", "crater")),
     ]

@@ -19,9 +19,9 @@ from raytune_ft.report.words import counted
 _TERRAIN_COLOURS = {1: "rock", 2: "crater", 3: "crater"}
 _FARTHEST_SHOWN = 60.0  # beyond the start and the target; a lost rover would shrink them to a dot
 _CUT_SHORT = {
-    "invalid": "stopped giving valid actions",
-    "stalled": "made no more progress",
-    "max_steps": "reached the step limit",
+    "invalid": "invalid actions",
+    "stalled": "stalled",
+    "max_steps": "step limit",
 }
 
 
@@ -67,8 +67,8 @@ def _outcome(rover: Simulator, cut_short: str | None, moments: list[Moment]) -> 
         return f"arrived in {counted(rover.steps, 'step')}{hits}"
     if not any(moment.action for moment in moments):
         return "gave no valid action"
-    why = _CUT_SHORT[cut_short] if cut_short else "battery ran out" if rover.end == BATTERY_DEAD else "steps ran out"
-    return f"{why}, {rover.distance:.0f} m away{hits}"
+    why = _CUT_SHORT[cut_short] if cut_short else "no battery" if rover.end == BATTERY_DEAD else "step limit"
+    return f"{why}, {rover.distance:.0f} m off{hits}"
 
 
 def draw_world(axes: Axes, traces: Sequence[Trace]) -> None:
@@ -85,9 +85,9 @@ def draw_world(axes: Axes, traces: Sequence[Trace]) -> None:
             colours.append(COLOURS[_TERRAIN_COLOURS[terrain]])
     axes.add_collection(PolyCollection(corners, facecolors=colours, linewidths=0), autolim=False)
     if world.posts:
-        axes.plot(*zip(*world.posts, strict=True), "o", color=COLOURS["ink"], markersize=2.6, mew=0, zorder=4)
-    axes.plot(0, 0, "s", markersize=7, mfc=COLOURS["card"], mec=COLOURS["ink"], zorder=4)
-    axes.plot(*world.target, "*", markersize=16, mfc=COLOURS["green"], mec=COLOURS["card"], mew=0.7, zorder=4)
+        axes.plot(*zip(*world.posts, strict=True), "o", color=COLOURS["ink"], markersize=3.2, mew=0, zorder=4)
+    axes.plot(0, 0, "s", markersize=7, mfc=COLOURS["card"], mec=COLOURS["ink"], zorder=5.5)
+    axes.plot(*world.target, "*", markersize=16, mfc=COLOURS["green"], mec=COLOURS["card"], mew=0.7, zorder=5.5)
     left, low = west + 0.04 * side, south + 0.04 * side
     axes.plot([left, left + CELL], [low, low], color=COLOURS["muted"], linewidth=1.2, solid_capstyle="butt")
     axes.text(left, low + 0.015 * side, f"{CELL:.0f} m", size=8)
@@ -100,7 +100,7 @@ def draw_path(axes: Axes, trace: Trace, colour: str, width: float = 2.0, *, dash
     style = (0, (2.5, 2)) if dashed else "-"
     return [
         *axes.plot(*columns(places), color=COLOURS[colour], linewidth=width, linestyle=style, zorder=3),
-        *axes.plot(*places[-1], "o", color=COLOURS[colour], markersize=2.5 + width, mew=0, zorder=5),
+        *axes.plot(*places[-1], "o", color=COLOURS[colour], markersize=2 + 1.8 * width, mew=0, zorder=5),
         *axes.plot(*columns(hits), "x", color=COLOURS["red"], markersize=7, mew=1.6, zorder=6),
     ]
 

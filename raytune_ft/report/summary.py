@@ -124,8 +124,8 @@ def _of_stage(stage: StageReport) -> Iterator[str]:
             f"the model was at its best at step {best['step']:,} ({figure_name(best['figure'])} "
             f"{number(best['figure'], best['value'])}), not at its last. It is kept in {stage.files['best_model']}"
         )
-    if note := (facts.get("driving") or {}).get("note"):
-        yield f"after training, {note}"
+    if (driving := facts.get("driving")) and sum(driving["cut_short"].values()) > driving["episodes"] / 2:
+        yield f"after training, {driving['note']}"
     data = facts.get("data") if isinstance(facts.get("data"), dict) else None
     for fate, words in (("dropped", "left out"), ("truncated", "cut short")):
         for reason, count in (data or {}).get(fate, {}).items():

@@ -1,16 +1,20 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from raytune_ft.cli.report import report
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.remote import Remote
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.report.curves import binned
 from raytune_ft.report.gains import Gain
 from raytune_ft.report.logs import Series, first_and_last, read_series
 from tests.report.runs import Folder, Page, driven, steps, write_lines
+from tests.s3 import s3_server
 
 RATE = "stages.chat.train.learning_rate"
 
@@ -54,8 +58,8 @@ def test_a_rover_run_is_scored_from_the_base_model_to_the_export(tmp_path):
     assert "ship verified 97.0% of next tokens are the same after export to GGUF" in page["header"]
     assert "at its best at step 2 (episode score 0.900)" in page["header"]
     assert "base model 0.000 0.000 0.000 0.000 0/6 0.0% after warmup" in page["scores"]
-    assert page["paths"].count("base model 0.00: gave no valid action") == 6
-    assert f"after drive 0.97: arrived in {len(driven('copying')['replays']['policy'][0]['answers'])}" in page["paths"]
+    assert page["paths"].count("base model gave no valid action 0.00") == 6
+    assert f"after drive arrived in {len(driven('copying')['replays']['policy'][0]['answers'])}" in page["paths"]
     for title in ("Reward: format", "Reward: way", "KL from", "What drives", "without a signal", "Training episode"):
         assert title in page["curves"]
 
@@ -180,6 +184,21 @@ def test_a_long_run_makes_a_small_page_without_torch(tmp_path):
     )
     assert "report.html" in done.stdout and not {"torch", "transformers", "ray"} & set(done.stdout.split())
     assert (tmp_path / "report.html").stat().st_size < 100_000
+
+
+def test_the_page_of_a_sweep_at_a_uri_is_put_beside_it(tmp_path, capsys):
+    run = Folder(tmp_path / "run")
+    run.stage("chat", log=steps(4), evals=losses(2, 1), result={"files": {}})
+    run.sweep("chat", [({RATE: 1e-4}, "done", 0.9, None)])
+    with s3_server() as new_bucket:
+        remote = Remote(uri := f"{new_bucket()}/mine")
+        for file in filter(Path.is_file, run.path.rglob("*")):
+            remote.upload(file, file.relative_to(run.path).as_posix())
+        report(uri)
+        page = RunStore.open(uri).report.read_text()
+        assert remote.entry("report.html").size == len(page.encode())
+    assert f"{uri}/report.html" in capsys.readouterr().out
+    assert "loss fell from 2.000 to 1.000" in page and page.count("Chart: Training loss") == 1
 
 
 def test_what_is_no_run_or_a_newer_one_is_refused(tmp_path):
