@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from raytune_ft.core.errors import InputError
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_config, pin
-from raytune_ft.models.loading import weights_dtype
+from raytune_ft.models.loading import load_weights, weights_dtype
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config, read_tokenizer
 
@@ -81,20 +81,8 @@ class Classifier:
 
     @cached_property
     def model(self) -> Any:
-        spec = self._spec
-        try:
-            model, found = AutoModelForSequenceClassification.from_pretrained(
-                spec.path,
-                revision=spec.revision,
-                dtype=weights_dtype(spec, self._device),
-                device_map={"": self._device.place},
-                trust_remote_code=spec.trust_remote_code,
-                output_loading_info=True,
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(f"model '{spec.path}' can't be loaded: {str(error).strip().splitlines()[0]}") from error
-        if missing := sorted(found["missing_keys"]):  # Transformers would fill them with random numbers
-            raise InputError(f"model '{spec.path}' lacks {len(missing)} of its weights, such as {missing[0]}")
+        dtype = weights_dtype(self._spec, self._device)
+        model = load_weights(AutoModelForSequenceClassification, self._spec, self._device.place, dtype)
         if hasattr(model.config, "use_cache"):
             model.config.use_cache = False
         return model.eval()

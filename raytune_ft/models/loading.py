@@ -30,16 +30,23 @@ def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False, plac
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
-            # Mamba's kernels read these weights directly, and the head stays exact.
-            llm_int8_skip_modules=["lm_head", "out_proj"] if has_mamba_layers(config) else None,
+            llm_int8_skip_modules=kept_exact(config),
         )
+    return load_weights(AutoModelForCausalLM, spec, place or device.place, dtype, config=config, **options)
+
+
+def kept_exact(config: Any) -> list[str] | None:
+    """The layers left out of NF4; None for Transformers' own choice. Mamba's kernels read `out_proj` directly."""
+    return ["lm_head", "out_proj"] if has_mamba_layers(config) else None
+
+
+def load_weights(auto_class: Any, spec: ModelSpec, place: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     try:
-        model, found = AutoModelForCausalLM.from_pretrained(
+        model, found = auto_class.from_pretrained(
             spec.path,
-            config=config,
             revision=spec.revision,
             dtype=dtype,
-            device_map={"": place or device.place},
+            device_map={"": place},
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
             **options,

@@ -18,7 +18,7 @@ from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import read_json, whole_folder, write_json
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base, adapter_config, config_file
-from raytune_ft.models.loading import empty_model, has_mamba_layers, weights_dtype
+from raytune_ft.models.loading import empty_model, kept_exact, weights_dtype
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config
 from raytune_ft.models.weights import Weights, model_file, write_weights
@@ -140,8 +140,9 @@ def _changed(matrix: torch.Tensor, change: _Change, name: str, spec: ModelSpec) 
 
 def _nf4_layers(skeleton: Any) -> set[str]:
     """The weights that `load_model` quantises."""
-    named = ["lm_head", "out_proj"] if has_mamba_layers(skeleton.config) else None
-    exact = HfQuantizer.get_modules_to_not_convert(skeleton, named, skeleton._keep_in_fp32_modules)
+    exact = HfQuantizer.get_modules_to_not_convert(
+        skeleton, kept_exact(skeleton.config), skeleton._keep_in_fp32_modules
+    )
     return {
         f"{name}.weight"
         for name, module in skeleton.named_modules()
