@@ -14,8 +14,12 @@ _MARKED = [
     re.compile(r"<answer>([^<]{1,500})</answer>"),
     re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,100}\}){1,200})\}"),
     re.compile(r"(?<!#)####(?!#)(?! Step )([^\n#]{1,500})"),
-    re.compile(r"\banswer(?:\*\*)?(?: is\b:?|:)\s{0,4}((?:(?!\.\s)[^\n]){1,500})", re.IGNORECASE),
+    re.compile(
+        r"\banswer(?:\*\*)?(?: is\b:?|:)(?:\*\*)?\s{0,4}((?:(?!\.\s|,? (?:since|because)\b)[^\n]){1,500})",
+        re.IGNORECASE,
+    ),
 ]
+_LOOSE = slice(2, None)  # the markers that prose has too
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?(?:/\d+)?",
     re.ASCII,
@@ -60,10 +64,14 @@ class ExactAnswer(Reward):
 
     def _is_right(self, answer: str, expected: str) -> bool:
         """Where conclusions are marked, all must be right, so that listing several gains nothing."""
-        marked = next((found for marker in _MARKED if (found := marker.findall(answer))), [])
+        number = _whole_number(expected)
+        found = [marker.findall(answer) for marker in _MARKED]
+        if number is not None:  # a Markdown heading, or "the answer is below", concludes nothing
+            found[_LOOSE] = ([text for text in texts if _NUMBER.search(text)] for texts in found[_LOOSE])
+        marked: list[str] = next(filter(None, found), [])
         if _is_letter(expected):
             return all(_letters(text) == {_plain(expected).upper()} for text in marked or [answer])
-        if (number := _whole_number(expected)) is None:
+        if number is None:
             return all(_plain(text) == _plain(expected) for text in marked or [answer])
         stated = [_numbers(text.rpartition("=")[2]) for text in marked] or [_numbers(answer)[-1:]]
         return all(

@@ -30,6 +30,11 @@ PIECES = [
             ["72", "48 + 24 = 72 clips.", "#### 72", r"\boxed{72} for 2 months", "The answer is 72. It took 3 steps."],
             ["", "720", "-72", "7.2", "72, no: 71", "<think>72", "#### 71\n#### 72", "The answer is 71 or 72"],
         ),
+        (
+            72,
+            ["**Answer:**\n\n72 clips", "#### Solution\nWe get 72.", "The answer is 72, since 48 and 24 make that."],
+            ["#### Solution\n72, or 71", "The answer is 71, since 72 is too many.", "<answer>many</answer> 72"],
+        ),
         (1200.5, ["$1,200.50", "<answer>2401/2</answer>", r"\boxed{\frac{2401}{2}}"], ["200.5", "1/0"]),
         ("-3", ["x = −3", "Answer: 2 - 5 = -3"], ["5-3", "3"]),
         (0, ["0.0"], ["none"]),
