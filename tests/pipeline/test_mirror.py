@@ -9,7 +9,7 @@ import pytest
 
 from raytune_ft.core import lease
 from raytune_ft.core.errors import InputError
-from raytune_ft.core.mirror import Mirror
+from raytune_ft.core.mirror import Mirror, Paced
 from raytune_ft.core.remote import Remote, StorageError, below, locate
 from raytune_ft.pipeline.store import RunStore, TakenOver
 from tests.s3 import s3_server
@@ -112,6 +112,16 @@ def test_a_model_that_was_cut_off_is_absent_and_not_a_mix(ours, theirs, monkeypa
     theirs.push_whole(theirs.path / "best")
     ours.pull(ours.path)
     assert held(ours.path) == {"log": b"x", "best/1": b"again"}
+
+
+def test_logs_that_could_not_be_sent_go_with_the_next_try(ours, remote, monkeypatch):
+    write(ours.path, {"metrics.jsonl": b"1"})
+    with monkeypatch.context() as patch:
+        calls(patch, "upload", fail_at="metrics.jsonl")
+        Paced(lambda: ours.push(ours.path)).tick()
+    assert remote.read("metrics.jsonl") is None
+    Paced(lambda: ours.push(ours.path)).tick()
+    assert remote.read("metrics.jsonl") == b"1"
 
 
 @pytest.fixture
