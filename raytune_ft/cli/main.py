@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import typer
 
-from raytune_ft.cli import export, jobs, models, rewards, rover
+from raytune_ft.cli import export, jobs, models, project, report, rewards, rover, submit
 from raytune_ft.cli.output import err, say
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 
@@ -17,13 +17,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(project.init)
 app.command()(jobs.run)
 app.command()(jobs.check)
 app.command()(jobs.sweep)
+app.command()(submit.submit)
 app.command()(jobs.status)
+app.command()(report.report)
 app.command("eval")(models.evaluate)
 app.command()(models.generate)
 app.command()(export.export)
+app.command()(project.clean)
+app.command()(project.doctor)
+app.command()(project.schema)
 app.add_typer(rewards.app, name="rewards")
 app.add_typer(rover.app, name="rover")
 
