@@ -212,6 +212,7 @@ class Cluster:
             "TMPDIR": str(own / "tmp"),
             "RAY_USAGE_STATS_ENABLED": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "AWS_EC2_METADATA_DISABLED": "true",
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "1000",  # a lost node is noticed in three seconds

@@ -2,11 +2,11 @@
 
 import zipfile
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.launch.job_files import Files, JobFiles, all_files
+from raytune_ft.models.origin import installed_version
 from raytune_ft.pipeline.document import Document, to_yaml
 
 UPLOAD_LIMIT = 100 << 20  # of Ray's Jobs server, which has no setting for it
@@ -53,9 +53,10 @@ def _job_file(document: Document) -> tuple[Path, bytes]:
 
 def _package() -> dict[str, Path | bytes]:
     entries = {file.relative_to(_PACKAGE.parent).as_posix(): source for file, source in all_files(_PACKAGE).items()}
-    version = metadata.version("raytune-ft")  # for origin.json, which would else give that of a copy on the cluster
-    facts = f"Metadata-Version: 2.1\nName: raytune-ft\nVersion: {version}\n"
-    return entries | {f"raytune_ft-{version}.dist-info/METADATA": facts.encode()}
+    if version := installed_version("raytune-ft"):  # for origin.json, which would else give that of the nodes' copy
+        facts = f"Metadata-Version: 2.1\nName: raytune-ft\nVersion: {version}\n"
+        entries[f"raytune_ft-{version}.dist-info/METADATA"] = facts.encode()
+    return entries
 
 
 def _chunks(source: Path | bytes) -> Iterator[bytes]:

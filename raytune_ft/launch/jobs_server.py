@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import time
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ _POLL_SECONDS = 1.0
 _LOG_CHARACTERS_A_SECOND = 50_000  # the server only gives the whole log, so a long one is asked for less often
 _LONGEST_POLL_SECONDS = 15
 _NEWEST_LISTED = 5
+_TRACEBACK_LINES = re.compile(r'Traceback \(most.*\n|  File ".*\n(    .*\n)*|\nDuring handling of.*\n\n')
 
 
 class _Client(JobSubmissionClient):
@@ -46,7 +48,8 @@ class News:
 class JobsServer:
     def __init__(self, address: str) -> None:
         self.address = address
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        for chatty in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
+            logging.getLogger(chatty).setLevel(logging.WARNING)
         with self._explained(), mock.patch.dict(os.environ):
             for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # either would take the place of our address
                 os.environ.pop(name, None)
@@ -140,7 +143,7 @@ def _ending(job: Any) -> tuple[int, str | None]:
     if code in (1, 2, 128 + signal.SIGINT, 128 + signal.SIGTERM):
         return code, None
     if code is None:
-        return 1, f"Ray could not run the job: {(job.message or '').strip()}"
+        return 1, f"Ray could not run the job: {_TRACEBACK_LINES.sub('', job.message or '').strip()}"
     if code < 0:
         return 1, f"the job's driver was killed by signal {-code}; the same command goes on from the last checkpoint"
     return 1, f"the job's driver ended with the status {code}"

@@ -20,8 +20,9 @@ from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.stages.base import StageContext
 from tests.cluster import free_port
-from tests.jobs import logged, run_here, sums, write_job, write_rows
-from tests.stages.recipes import job_of
+from tests.jobs import logged, run_here, write_job
+from tests.stages.recipes import ROWS, job_of
+from tests.stages.reinforcing.test_playing import OWN_STATES, PLUGINS, WHOLE_EPISODES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 TWO = "resources.workers=2"
@@ -44,17 +45,19 @@ SHARDED = {
     "dpo": ("dpo", {}),
     "orpo": ("orpo", {"lora": None}),
 }
-RESUMED = ("cpt", "sft", "mcq", "dpo", "orpo", "grpo")
+RESUMED = {kind: (kind, {"rows": 6, "lora": {"r": 4, "dropout": 0.1}}) for kind in ROWS} | {
+    "grpo": ("grpo", {}),
+    "grpo-own-states": ("grpo", OWN_STATES),
+    "grpo-whole-episodes": ("grpo", WHOLE_EPISODES | {"validation": None}),
+}
 
 
-def grpo_job(folder, model):
-    (folder / "mine.py").write_text(
-        "def vowels(completions, **_):\n    return [c.count('e') + len(c) for c in completions]"
-    )
-    rows = write_rows(folder / "prompts.jsonl", [{"prompt": row["prompt"]} for row in sums(5)])
-    train = {"max_steps": 3, "batch_size": 8, "num_generations": 4, "max_completion_length": 4, "beta": 0.04}
-    stage = {"kind": "grpo", "data": rows, "validation": rows, "rewards": {"vowels": "mine.py:vowels"}}
-    return write_job(folder, model, {"it": stage | {"train": train | {"learning_rate": 1e-2}}})
+def grpo_job(folder, model, **settings):
+    (folder / "mine.py").write_text(PLUGINS)
+    train = {"max_steps": 3, "batch_size": 8, "num_generations": 2, "max_completion_length": 4, "beta": 0.04}
+    stage = {"kind": "grpo", "env": "mine.py:Vowels", "data": {"episodes": 4}, "validation": {"episodes": 1}}
+    stage |= {"rewards": {"spy": "mine.py:spy"}, "train": train | {"learning_rate": 1e-2}}
+    return write_job(folder, model, {"it": stage | settings})
 
 
 @contextmanager
@@ -107,19 +110,21 @@ def jobs(tmp_path_factory, tiny_llama):
 
     def add(group, name, kind, settings, *its_runs):
         (folder := root / f"{group}-{name}").mkdir()
-        file = grpo_job(folder, tiny_llama) if kind == "grpo" else job_of(folder, tiny_llama, kind, **settings)
+        file = (
+            grpo_job(folder, tiny_llama, **settings) if kind == "grpo" else job_of(folder, tiny_llama, kind, **settings)
+        )
         jobs[group, name] = file
         runs.extend((file, *run) for run in its_runs)
 
     for name, (kind, settings) in AS_ONE.items():
         add("as-one", name, kind, settings, ("two", None))
     add("as-one", "fewer", "sft", {}, ("two", 2))
-    for kind in RESUMED:
-        dropout = {"rows": 6, "lora": {"r": 4, "dropout": 0.1}}
-        add("resumed", kind, kind, dropout, ("unbroken", None), ("broken", 2), ("broken", None))
+    for name, (kind, settings) in RESUMED.items():
+        add("resumed", name, kind, settings, ("unbroken", None), ("broken", 2), ("broken", None))
     for name, (kind, settings) in SHARDED.items():
         add("sharded", name, kind, settings, ("two", 2, FSDP), ("two", None, FSDP))
-    add("sharded", "grpo", "grpo", {}, ("two", None, FSDP))
+    for name in ("grpo", "grpo-whole-episodes"):
+        add("sharded", name, *RESUMED[name], ("two", None, FSDP))
     torch.multiprocessing.spawn(worker, (free_port(), str(root), runs), nprocs=2)
     return jobs
 
@@ -139,7 +144,9 @@ def assert_same_training(one, other, atol):
         assert logged(one, name) == pytest.approx(logged(other, name), rel=1e-4)
     assert min(logged(one, "grad_norm")) > 0
     assert one.result()["before"] == pytest.approx(other.result()["before"], abs=1e-5)
-    assert read_rows(one.evaluations)[-1] == pytest.approx(read_rows(other.evaluations)[-1], abs=1e-4)
+    assert read_rows(one.evaluations)[-1:] == [
+        pytest.approx(row, abs=1e-4) for row in read_rows(other.evaluations)[-1:]
+    ]
     torch.testing.assert_close(weights(one), weights(other), atol=atol, rtol=1e-3)
 
 
@@ -174,8 +181,9 @@ def test_a_sharded_run_that_was_stopped_once_ends_as_one_worker_does(jobs, name)
     assert_same_training(sharded, run_here(jobs["sharded", name])["it"], atol=1e-3)
 
 
-def test_grpo_trains_a_sharded_model(jobs):
-    sharded = folder_of(jobs["sharded", "grpo"], "two", FSDP)
+@pytest.mark.parametrize("name", ["grpo", "grpo-whole-episodes"])
+def test_grpo_trains_a_sharded_model(jobs, name):
+    sharded = folder_of(jobs["sharded", name], "two", FSDP)
     assert sharded.result()["fast_path_reason"] == "FSDP shards the model"
     assert min(logged(sharded, "grad_norm")) > 0
     assert all(weight.any() for weight in weights(sharded).values())  # half of an adapter starts at zero
