@@ -11,6 +11,9 @@ from raytune_ft.cli import export, jobs, models, project, report, rewards, rover
 from raytune_ft.cli.output import err, say
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 
+# TRL imports the trackers wherever they are installed, used or not.
+_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+
 app = typer.Typer(
     help="Fine-tune a language model on Ray, from one job file.",
     no_args_is_help=True,
@@ -35,7 +38,8 @@ app.add_typer(rover.app, name="rover")
 
 
 def main() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    for name, value in _NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
     try:
         app(prog_name="raytune-ft")
     except (InputError, RunError) as error:

@@ -50,13 +50,13 @@ def evaluate(
         raise InputError("give either --env NAME or --data FILE")
     if endpoint is not None and env is None:
         raise InputError("--endpoint needs --env: a chat API doesn't give the probabilities that --data is scored by")
-    if tokenizer and not (data and _is_gguf(model)):
+    if tokenizer and not (data and is_gguf(model)):
         raise InputError("--tokenizer is for scoring a GGUF file on --data")
     if env is None:
         result = _on_data(model, {"path": data}, settings or [], tokenizer, llama_cpp, trust_remote_code)
     else:
         chosen = {"use": env} | ({"url": url} if url else {})
-        result = _in_env(_answerer(model, endpoint, llama_cpp, trust_remote_code), chosen, settings or [], episodes)
+        result = _in_env(answerer_for(model, endpoint, llama_cpp, trust_remote_code), chosen, settings or [], episodes)
     (print_json if as_json else show_figures if env is None else show_driving)(result)
 
 
@@ -73,7 +73,7 @@ def generate(
     if not prompt:
         raise InputError("the prompt is empty")
     asked = prompt if system is None else [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    with _answerer(model, endpoint, llama_cpp, trust_remote_code) as answer:
+    with answerer_for(model, endpoint, llama_cpp, trust_remote_code) as answer:
         [text] = answer([asked], max_tokens)
     print(harmless(text) if out.is_terminal else text)
 
@@ -82,12 +82,12 @@ def find_pinned(model: str, trust_remote_code: bool) -> Any:
     from raytune_ft.models.identity import pin
     from raytune_ft.pipeline.store import find_model
 
-    if _is_gguf(model):
+    if is_gguf(model):
         raise InputError(f"{model} is a GGUF file; here a hub name or a folder is needed")
     return pin(find_model(model)).model_copy(update={"trust_remote_code": trust_remote_code})
 
 
-def _is_gguf(model: str) -> bool:
+def is_gguf(model: str) -> bool:
     path = Path(model.partition("?")[0] if is_uri(model) else model).expanduser()
     return path.suffix.lower() == ".gguf" and not path.is_dir()
 
@@ -99,7 +99,7 @@ def _gguf_file(model: str) -> Path:
 
 
 @contextmanager
-def _answerer(model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool) -> Iterator[Any]:
+def answerer_for(model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool) -> Iterator[Any]:
     from raytune_ft.launch.signals import StopSignals
 
     if endpoint is not None:
@@ -107,7 +107,7 @@ def _answerer(model: str, endpoint: str | None, llama_cpp: Path | None, trust_re
 
         with chatter_to(None):
             yield EndpointAnswerer(endpoint, model)
-    elif _is_gguf(model):
+    elif is_gguf(model):
         from raytune_ft.evaluation.served import gguf_answerer
 
         # With signals caught, the server is ended along with the command.
@@ -144,7 +144,7 @@ def _on_data(
     from raytune_ft.pipeline.document import parse_arguments
 
     sources = [parse_arguments(Source, "--data", source, settings)]
-    if _is_gguf(model):
+    if is_gguf(model):
         from raytune_ft.evaluation.served import score_gguf
 
         tokenizer_of = find_pinned(tokenizer, trust) if tokenizer else None

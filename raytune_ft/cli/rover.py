@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytune_ft.cli.models import LlamaCpp, TrustCode, _answerer, _is_gguf
+from raytune_ft.cli.models import LlamaCpp, TrustCode, answerer_for, is_gguf
 from raytune_ft.cli.output import out, say
 from raytune_ft.core.errors import InputError, did_you_mean
 
@@ -77,7 +77,7 @@ def play(
     if model is None:
         episode = drive_once(None, pool, asked, task, seed)
     else:
-        with _answerer(model, None, llama_cpp, trust_remote_code) as answer:
+        with answerer_for(model, None, llama_cpp, trust_remote_code) as answer:
             episode = drive_once(policy_of(answer, asked), pool, asked, task, seed)
 
     from raytune_ft.report.play import picture
@@ -110,7 +110,7 @@ def _trained_with(model: str) -> tuple[dict[str, Any], dict[str, Any]]:
     from raytune_ft.models.origin import read_origin
     from raytune_ft.pipeline.store import find_model
 
-    folder = Path(model).expanduser().with_name("merged") if _is_gguf(model) else find_model(model).folder
+    folder = Path(model).expanduser().with_name("merged") if is_gguf(model) else find_model(model).folder
     origin = read_origin(folder) if folder else {}
     for stage in [origin["stage"], *reversed(origin["parents"])] if "stage" in origin else []:
         settings = stage["settings"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import Pool
-from raytune_ft.envs.episodes import State
+from raytune_ft.envs.episodes import State, state_row
 from raytune_ft.envs.seeds import held_out_seeds, training_seeds
 from raytune_ft.envs.service import Advance, Tour, Visit
 from raytune_ft.envs.settings import EnvData
@@ -25,7 +25,7 @@ def demonstrations(pool: Pool, data: EnvData, seed: int, held_out: bool = False)
 
 def states(pool: Pool, data: EnvData, seed: int, held_out: bool = False) -> list[dict[str, Any]]:
     visits = _visits(pool, data, seed, held_out, usual_stray=0.25)
-    return [{"prompt": visit.prompt, "state": visit.state} for visit in visits]
+    return [state_row(data.env, visit.state, visit.prompt) for visit in visits]
 
 
 def starts(pool: Pool, data: EnvData, seed: int, held_out: bool = False) -> list[dict[str, Any]]:
@@ -34,7 +34,7 @@ def starts(pool: Pool, data: EnvData, seed: int, held_out: bool = False) -> list
     worlds = held_out_seeds(data.episodes) if held_out else training_seeds(data.episodes, seed)
     asked = [Advance(data.env, state) for state in first_states(description.tasks, worlds)]
     prompts = pool.submit("first_prompts", asked).result()
-    return [{"prompt": prompt, "state": each.state} for each, prompt in zip(asked, prompts, strict=True)]
+    return [state_row(data.env, each.state, prompt) for each, prompt in zip(asked, prompts, strict=True)]
 
 
 def first_states(tasks: Iterable[str], worlds: Iterable[int]) -> list[State]:

@@ -13,7 +13,7 @@ from raytune_ft.envs import settings as envs
 from raytune_ft.models.gguf.kinds import Kind as GgufKind
 from raytune_ft.pipeline.job import Job
 from raytune_ft.rewards import settings as rewards
-from raytune_ft.stages.kinds import KINDS, _class_of
+from raytune_ft.stages.kinds import KINDS, class_of
 from raytune_ft.stages.training import options
 from raytune_ft.stages.training.stage import TrainingStage
 from raytune_ft.stages.training.trl_names import accepted
@@ -71,7 +71,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def job_schema() -> Schema:
-    stages = {kind: _class_of(kind) for kind in KINDS}
+    stages = {kind: class_of(kind) for kind in KINDS}
     models = [Job, *stages.values(), *envs.OPTIONS.values(), *rewards.BUILT_IN.values()]
     places, made = models_json_schema(
         [(model, "validation") for model in models], ref_template=_PLACE + "{model}", schema_generator=_Generator
@@ -129,9 +129,9 @@ def _add_rows_and_train(schema: Schema, stage: type[TrainingStage], env_data: Sc
 
 
 def _train(ours: Schema, config_name: str) -> Schema:
-    names = accepted(config_name) | options._CHOICES
-    settings = {name: _of_kinds(kinds) for name, kinds in names.items() if name not in options._REFUSED} | ours
-    settings |= {old: settings[new] for old, new in options._RENAMED.items()} | {"group_by_length": _BOOLEAN}
+    names = accepted(config_name) | options.CHOICES
+    settings = {name: _of_kinds(kinds) for name, kinds in names.items() if name not in options.REFUSED} | ours
+    settings |= {old: settings[new] for old, new in options.RENAMED.items()} | {"group_by_length": _BOOLEAN}
     for name, other in {"scale_rewards": _BOOLEAN, "fsdp": {"type": ["boolean", "array"]}}.items():
         if name in settings:
             settings[name] = {"anyOf": [settings[name], other]}

@@ -21,13 +21,13 @@ def parse_stage(given: Any, folder: Path | None = None) -> Stage:
     try:
         if plugins.is_plugin(kind):
             kind = plugins.resolve(kind, folder or Path.cwd())
-        stage_class = _class_of(kind)
+        stage_class = class_of(kind)
     except (ValueError, InputError) as error:
         raise error_at("kind", str(error)) from None
     return stage_class.model_validate(given | {"kind": kind}, context={"folder": folder})
 
 
-def _class_of(kind: str) -> type[Stage]:
+def class_of(kind: str) -> type[Stage]:
     if kind in KINDS:
         return getattr(importlib.import_module(f"raytune_ft.stages.{kind}"), f"{kind.capitalize()}Stage")
     if not plugins.is_plugin(kind):

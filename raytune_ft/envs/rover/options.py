@@ -2,7 +2,6 @@
 
 from string import Formatter
 from typing import Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
@@ -11,6 +10,7 @@ from raytune_ft.core.settings import Settings
 from raytune_ft.envs.rover.prompt import prompt_fields
 from raytune_ft.envs.rover.simulator import Simulator
 from raytune_ft.envs.rover.world import make_world
+from raytune_ft.envs.servers import server_url
 
 
 class RoverOptions(Settings):
@@ -25,14 +25,7 @@ class RoverOptions(Settings):
     @field_validator("url")
     @classmethod
     def _is_a_server(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
-            raise ValueError("should look like http://host:port")
-        if parts.username is not None:
-            raise ValueError("should hold no password, since it is written to the run's folder")
-        return url.rstrip("/")
+        return url if url is None else server_url(url)
 
     @field_validator("user_prompt")
     @classmethod

@@ -9,6 +9,7 @@ from typing import Any
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import read_json, write_json
+from raytune_ft.envs.episodes import state_row
 from raytune_ft.envs.playing import Played
 from raytune_ft.envs.rows import first_states
 from raytune_ft.envs.seeds import training_seeds
@@ -47,6 +48,9 @@ class Rollout(ABC):
     ) -> tuple[list[Row], list[Sampled]]:
         """From a scheduled row for each group of the round, to this worker's answers and a row for each."""
 
+    def _row(self, episode: Played, step: int) -> Row:
+        return state_row(self._player.env, episode.state_at(step), episode.turns[step].prompt)
+
     def save(self, checkpoint: Path) -> None:  # noqa: B027
         """Keeps what outlasts a round."""
 
@@ -82,7 +86,7 @@ class OwnStatesRollout(Rollout):
         tasks = rng.sample(description.tasks, len(description.tasks))
         starts = first_states(tasks, training_seeds(self._settings.episodes, rng.getrandbits(64)))
         visits = [
-            (episode.turns[step].situation, _row(episode, step))
+            (episode.turns[step].situation, self._row(episode, step))
             for episode, _ in _answered(player.play(trainer, starts, self._settings))
             for step in range(len(episode.answers))
         ]
@@ -116,7 +120,7 @@ class EpisodeRollout(Rollout):
                 for episode, answers in played[place * size :][:size]:
                     step = int(fraction * len(answers))
                     outcome = {"score": episode.score, "arrived": episode.arrived, "steps": len(answers)}
-                    taken.append((world | _row(episode, step) | {"episode": outcome}, answers[step]))
+                    taken.append((world | self._row(episode, step) | {"episode": outcome}, answers[step]))
         own = self._player.own_part(taken)
         return [row for row, _ in own], [answer for _, answer in own]
 
@@ -124,10 +128,6 @@ class EpisodeRollout(Rollout):
 def _spread(count: int, rng: Random) -> list[float]:
     """One draw from each of `count` equal parts of [0, 1)."""
     return [(part + rng.random()) / count for part in range(count)]
-
-
-def _row(episode: Played, step: int) -> Row:
-    return {"prompt": episode.turns[step].prompt, "state": episode.state_at(step)}
 
 
 def _answered(played: list[tuple[Played, list[Sampled]]]) -> list[tuple[Played, list[Sampled]]]:

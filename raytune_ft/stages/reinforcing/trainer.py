@@ -49,6 +49,14 @@ class PreparedGrpoTrainer(GRPOTrainer):
             self._metrics["train"][name].append(value)
         return scores
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self.log_completions:  # its table wants the prompts as text
+            prompts = self._logs["prompt"]
+            texts = [self.processing_class.decode(ids) if isinstance(ids, list) else ids for ids in prompts]
+            prompts.clear()
+            prompts.extend(texts)
+        super().log(logs, start_time)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         super()._save_checkpoint(model, trial)
         if self.rollout_func and self.args.should_save:

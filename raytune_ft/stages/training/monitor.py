@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from raytune_ft.core.errors import RunError
-from raytune_ft.core.files import append_row
+from raytune_ft.core.files import append_row, read_rows
 from raytune_ft.models.devices import Device
 from raytune_ft.stages.base import Rungs, StageContext
 from raytune_ft.stages.training import checkpoints, ranks
@@ -60,6 +60,11 @@ class Monitor(TrainerCallback):
         self.interrupted = self.out_of_time = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A stop doesn't wait for its step's evaluation, so the resume makes up for it."""
+        if (step := state.global_step) in self._evaluate_at:
+            evaluated = ranks.on_first(lambda: {row["step"] for row in read_rows(self._folder.evaluations)})
+            if step not in evaluated:
+                self._on_logged(step, self._evaluate(step))
         self._step_began = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

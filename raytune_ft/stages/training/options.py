@@ -11,20 +11,20 @@ from raytune_ft.stages.training.trl_names import accepted
 
 _DEFAULT_BATCH = 8
 _TRL_BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-_RENAMED = {
+RENAMED = {
     "max_seq_length": "max_length",
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
     "evaluation_strategy": "eval_strategy",
 }
-_CHOICES = {"train_sampling_strategy": ["=random", "=sequential", "=group_by_length"]}
+CHOICES = {"train_sampling_strategy": ["=random", "=sequential", "=group_by_length"]}
 _ALSO_ACCEPTED = {"scale_rewards": ("bool",), "fsdp": ("bool", "list")}  # beyond what TRL's annotations say
 _ABOVE_ZERO = {*_TRL_BATCH_KEYS, "num_train_epochs", "save_steps", "eval_steps", "logging_steps", "save_total_limit"}
 _ABOVE_ZERO |= {"temperature", "max_completion_length", "num_generations", "num_iterations", "steps_per_generation"}
 _ABOVE_ZERO |= {"generation_batch_size", "top_p"}
 _NOT_NEGATIVE = {"learning_rate", "warmup_steps", "weight_decay", "beta", "max_grad_norm", "seed", "data_seed"}
 # TRL would accept these, but here they would do nothing, or the wrong thing.
-_REFUSED = {
+REFUSED = {
     name: reason
     for names, reason in {
         "output_dir": "results go to the run's folder; choose it with --out",
@@ -106,16 +106,16 @@ class TrainOptions(Settings):
 
 def checked_options(given: dict[str, Any], config_name: str, stage_keys: Collection[str]) -> dict[str, Any]:
     """`given` under TRL's present names, with each value of the type that TRL expects."""
-    trl = accepted(config_name) | _CHOICES
+    trl = accepted(config_name) | CHOICES
     options: dict[str, Any] = {}
     for written, value in given.items():
-        name = _RENAMED.get(written, written)
+        name = RENAMED.get(written, written)
         if written == "group_by_length" and isinstance(value, bool):
             name, value = "train_sampling_strategy", "group_by_length" if value else "random"
         if name in options:
             raise error_at(written, f"is another name for a setting that is already given ({name})")
-        if name in _REFUSED:
-            raise error_at(written, f"can't be set here: {_REFUSED[name]}")
+        if name in REFUSED:
+            raise error_at(written, f"can't be set here: {REFUSED[name]}")
         if name in _ALWAYS_TRUE and value is False:
             raise error_at(written, "is always true here; for a loss on every token, give the rows as plain `text`")
         if name in TrainOptions.model_fields:
@@ -125,7 +125,7 @@ def checked_options(given: dict[str, Any], config_name: str, stage_keys: Collect
         elif name in stage_keys:
             raise error_at(written, "belongs to the stage itself, beside `train:`")
         else:
-            known = {*trl, *TrainOptions.model_fields} - set(_REFUSED)
+            known = {*trl, *TrainOptions.model_fields} - set(REFUSED)
             raise error_at(written, f"unknown key '{written}'; {did_you_mean(written, known)}")
     clashes = [(ours, theirs) for ours in ("batch_size", "micro_tokens") for theirs in _TRL_BATCH_KEYS]
     for one, other in [*clashes, ("warmup_ratio", "warmup_steps"), ("generation_batch_size", "steps_per_generation")]:

@@ -29,8 +29,11 @@ class StageWarnings:
     def see_start(self, before: Mapping[str, Any]) -> None:
         """Takes the starting model's figures, and goes over the steps of earlier attempts again."""
         self.see(0, before)
-        for row in read_rows(self._context.task.folder.metrics) if self._context.rank == 0 else ():
-            self.see(row["step"], row)
+        if self._context.rank == 0:
+            folder = self._context.task.folder
+            evaluations = {row["step"]: row for row in read_rows(folder.evaluations)}
+            for row in read_rows(folder.metrics):
+                self.see(row["step"], row | evaluations.get(row["step"], {}))
 
     def see(self, step: int, figures: Mapping[str, Any]) -> None:
         self._alarms.see_step(step, figures)

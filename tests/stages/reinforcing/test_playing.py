@@ -105,7 +105,7 @@ def test_whole_episodes_teach_an_environment_of_two_methods(job):
 
 @pytest.mark.parametrize("stage", [OWN_STATES, WHOLE_EPISODES], ids=["own states", "whole episodes"])
 def test_a_resumed_run_and_the_plain_path_train_alike(job, tmp_path, stage):
-    file = job(stage)
+    file = job(stage | {"eval": {"env": "mine.py:Vowels", "episodes": 1, "max_answer_tokens": 4}}, eval_steps=2)
 
     def past_step_one():
         return any(map(read_rows, tmp_path.glob("run/stages/*/metrics.jsonl")))
@@ -116,7 +116,9 @@ def test_a_resumed_run_and_the_plain_path_train_alike(job, tmp_path, stage):
     assert resumed.progress()["resumed_from"] == 2
     assert logged(resumed, "reward") == logged(plain, "reward")
     assert logged(resumed, "grad_norm") == pytest.approx(logged(plain, "grad_norm"), rel=2e-3)
-    assert resumed.result()["warnings"] == plain.result()["warnings"]
+    assert [row["step"] for row in read_rows(resumed.evaluations)] == [0, 2, 4, 6]
+    for name in ("warnings", "best"):
+        assert resumed.result()[name] == plain.result()[name]
 
 
 def test_the_best_model_is_kept_and_a_gamed_reward_is_named(job, tmp_path):
