@@ -27,7 +27,7 @@ stages:
       micro_tokens: 2400
       save_steps: 50
       save_total_limit: 3
-      report_to: wandb # needs `pip install wandb` and WANDB_API_KEY; `none` keeps the log local
+      report_to: wandb # needs the wandb extra and WANDB_API_KEY; `none` keeps the log local
     eval: {env: rover, episodes: 10, max_answer_tokens: 256}
 
   export: {kind: export, gguf: q4_k_m}

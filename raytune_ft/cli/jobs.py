@@ -78,7 +78,7 @@ def check(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = Fals
         from raytune_ft.pipeline.store import RunStore
         from raytune_ft.pipeline.tasks import plan_tasks
 
-        reports = check_stages(job, plan_tasks(job, RunStore.for_job(job)))
+        reports = check_stages(job, plan_tasks(job, RunStore.for_job(job)), will_run=False)
     if as_json:
         print_json({"stages": reports})
     else:

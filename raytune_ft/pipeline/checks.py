@@ -12,15 +12,16 @@ from raytune_ft.rewards.service import Scorers
 from raytune_ft.stages.base import StageContext, StageTask
 
 
-def check_stages(job: Job, tasks: Mapping[str, StageTask]) -> dict[str, dict[str, Any]]:
+def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = True) -> dict[str, dict[str, Any]]:
     """Each stage's report. Tokenised data stays in the cache, where the workers find it."""
     device = Device.best().kind if job.resources.device == "auto" else job.resources.device
     simulators, scorers = InProcessPool(Simulators), InProcessPool(Scorers)
     reports = {}
     for name, task in tasks.items():
         stage = job.stages[name]
+        context = StageContext(task, simulators, scorers, device, will_run=will_run)
         try:
-            reports[name] = {"kind": stage.kind} | stage.check(StageContext(task, simulators, scorers, device))
+            reports[name] = {"kind": stage.kind} | stage.check(context)
         except InputError as error:
             raise InputError(f"stage {name}: {error}") from error
     return reports

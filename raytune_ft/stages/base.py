@@ -62,6 +62,7 @@ class StageContext:
     stop_requested: Callable[[], bool] = field(default=lambda: False)
     mirror: "Mirror | None" = None  # where the run lies at a URI: the task's folders are then in this node's mirror
     first_on_node: bool = True
+    will_run: bool = True  # false under `check`, whose machine need not be the one that trains
 
     def stop_if_requested(self) -> None:
         if self.stop_requested():

@@ -61,9 +61,9 @@ def trained(folder, model, kind, **settings):
     return run_here(job_of(folder, model, kind, **settings))["it"]
 
 
-def checked(job_file, *overrides):
+def checked(job_file, *overrides, will_run=True):
     job = load_job(job_file, overrides)
-    return check_stages(job, plan_tasks(job, RunStore.for_job(job, job_file.parent / "run")))
+    return check_stages(job, plan_tasks(job, RunStore.for_job(job, job_file.parent / "run")), will_run=will_run)
 
 
 def scored(folder, file):

@@ -190,8 +190,15 @@ def test_a_tracker_that_cannot_be_opened_stops_the_stage_before_it_trains(tmp_pa
     ("name", "message"),
     [("wandb", r"pip install .*'wandb>="), ("mlflow", r"pip install .*'mlflow-skinny>="), ("wanb", "mean 'wandb'")],
 )
-def test_a_missing_tracker_is_named_by_check(tmp_path, tiny_llama, monkeypatch, name, message):
+def test_a_missing_tracker_is_named_before_training(tmp_path, tiny_llama, monkeypatch, name, message):
     job = job_of(tmp_path, tiny_llama, "sft", train={"report_to": name})
     with monkeypatch.context() as missing, pytest.raises(InputError, match=message):
         missing.setitem(sys.modules, name, None)
         checked(job)
+
+
+def test_check_alone_only_warns_of_a_missing_tracker(tmp_path, tiny_llama, monkeypatch):
+    job = job_of(tmp_path, tiny_llama, "sft", train={"report_to": "wandb"})
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    [report] = checked(job, will_run=False).values()
+    assert any("wandb is not installed" in warning and "pip install" in warning for warning in report["warnings"])

@@ -27,7 +27,7 @@ from raytune_ft.stages.training.trackers import check_trackers
 def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     task = context.task
     require_packages(stage)
-    tracker_warnings = check_trackers(stage)
+    tracker_warnings = check_trackers(stage, will_run=context.will_run)
     if stage.eval:
         describe(stage.eval.env)
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)

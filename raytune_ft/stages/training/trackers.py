@@ -44,7 +44,7 @@ def left_to_transformers(stage: TrainingStage) -> list[str]:
     return [name for name in asked_for(stage) if name not in RUNS]
 
 
-def check_trackers(stage: TrainingStage) -> list[str]:
+def check_trackers(stage: TrainingStage, *, will_run: bool) -> list[str]:
     """Raises InputError for a tracker that is unknown or missing. Returns warnings."""
     from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
@@ -57,7 +57,10 @@ def check_trackers(stage: TrainingStage) -> list[str]:
             if not is_installed(name):
                 warnings.append(f"TensorBoard's files will be written; to view them, run: {install_command(name)}")
         elif name in RUNS:
-            require(name, extra=name, wanted_for="train.report_to")
+            if will_run:
+                require(name, extra=name, wanted_for="train.report_to")
+            elif not is_installed(name):
+                warnings.append(f"{name} is not installed, so the stage can't run here: {install_command(name)}")
         elif not _transformers_finds(name):
             warnings.append(
                 f"the tracker '{name}' is not installed here, so the stage would fail: "
