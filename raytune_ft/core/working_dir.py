@@ -15,5 +15,5 @@ def on_this_node(path: str) -> str:
     """A path in another process's copy of the job's folder, in this one's. Any other text stays as it is."""
     if not path.startswith("/") or (theirs := working_dir_of(Path(path))) is None:
         return path
-    ours = (working_dir_of(Path(place)) for place in (Path.cwd(), *sys.path))
+    ours = (working_dir_of(Path(place)) for place in (str(Path.cwd()), *sys.path))
     return str(next(filter(None, ours), theirs)) + path.removeprefix(str(theirs))

@@ -79,7 +79,7 @@ def newest_whole(folder: Path, mirror: Mirror | None = None) -> tuple[Path | Non
 
     Those are moved aside, or deleted at a URI, where nothing can be renamed.
     """
-    warnings = []
+    warnings: list[str] = []
     for checkpoint in _newest_first(folder, mirror):
         if mirror and mirror.remote.entry(mirror.name_of(checkpoint / MANIFEST)):
             mirror.pull(checkpoint)
