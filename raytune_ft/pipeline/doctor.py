@@ -45,7 +45,8 @@ def examine() -> dict[str, Any]:
 
 def _devices() -> tuple[dict[str, Any], list[str]]:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    devices = {"chosen": None, "cpus": cpus, "memory_gb": round(psutil.virtual_memory().total / 1e9, 1), "gpus": []}
+    memory = round(psutil.virtual_memory().total / 1e9, 1)
+    devices: dict[str, Any] = {"chosen": None, "cpus": cpus, "memory_gb": memory, "gpus": []}
     try:
         import torch
 

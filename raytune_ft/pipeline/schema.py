@@ -72,7 +72,7 @@ class _Generator(GenerateJsonSchema):
 
 def job_schema() -> Schema:
     stages = {kind: class_of(kind) for kind in KINDS}
-    models = [Job, *stages.values(), *envs.OPTIONS.values(), *rewards.BUILT_IN.values()]
+    models: list[type[Settings]] = [Job, *stages.values(), *envs.OPTIONS.values(), *rewards.BUILT_IN.values()]
     places, made = models_json_schema(
         [(model, "validation") for model in models], ref_template=_PLACE + "{model}", schema_generator=_Generator
     )

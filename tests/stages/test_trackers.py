@@ -98,20 +98,26 @@ def test_each_tracker_gets_one_run_with_each_step_once_across_a_crash_and_a_stop
     task = plan_tasks(load_job(job), RunStore(run))["it"]
     folder = task.folder
 
-    def crash_once_step_3_is_shown():
+    def crash_after_step_3():
         if folder.last_step().get("step") != 3:
             return False
         deadline = time.monotonic() + 60
-        while min(one["step"] for one in json.loads((folder.path / "trackers.json").read_text())["runs"].values()) < 3:
+        while min(one["step"] for one in json.loads((folder.path / "trackers.json").read_text())["runs"].values()) < 2:
             assert time.monotonic() < deadline
             time.sleep(0.02)
         raise MemoryError
 
     with pytest.raises(MemoryError):
-        run_here(job, stop_requested=crash_once_step_3_is_shown)
+        run_here(job, stop_requested=crash_after_step_3)
     assert in_mlflow(run)[0].info.status == "FAILED"
-    with pytest.raises(Interrupted):  # from step 2, and stopped after the last step, before its evaluation
-        run_here(job, "stages.it.train.micro_tokens=4000", stop_requested=lambda: folder.last_step().get("step") == 5)
+    for stop in (4, 6):  # each before its step's evaluation; the crash left the checkpoint of step 2
+
+        def is_there(stop=stop):
+            return folder.progress().get("total_steps") and folder.last_step().get("step") == stop - 1
+
+        with pytest.raises(Interrupted):
+            run_here(job, f"stages.it.train.micro_tokens={stop}000", stop_requested=is_there)
+        assert folder.last_step()["step"] == stop
     assert in_mlflow(run)[0].info.status == "KILLED"
     assert run_here(job)["it"].result()["warnings"] == []
 

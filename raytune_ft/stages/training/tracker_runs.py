@@ -84,7 +84,8 @@ class WandbRun:
             settings=wandb.Settings(console="off", symlink=False),
         )
         # The server knows best what reached it. Offline there is none to ask.
-        self.last_step = self._run.starting_step - 1 if self._run.resumed and not self._run.offline else last_step
+        on_server = self._run.step - 1
+        self.last_step = on_server if self._run.resumed and not self._run.offline else last_step
 
     def send(self, points: list[Point]) -> None:
         for point in points:
@@ -115,15 +116,15 @@ class MlflowRun:
         import mlflow
 
         mlflow.telemetry.set_telemetry_client()  # TRL may have imported it before the setting was made
-        local = None if os.environ.get("MLFLOW_TRACKING_URI") else facts.database
+        is_local = not os.environ.get("MLFLOW_TRACKING_URI")
         # A sweep's trials start together, and only one may make the database and the experiment.
-        with FileLock(facts.database.with_suffix(".lock")):
-            self._client = mlflow.MlflowClient(local and f"sqlite:///{local}")
+        with FileLock(facts.database.with_name(".mlflow.lock")):
+            self._client = mlflow.MlflowClient(f"sqlite:///{facts.database}" if is_local else None)
             if known_id and self._is_there(known_id):
                 self.id = known_id
                 self._client.update_run(self.id, status="RUNNING")
             else:
-                self.id = self._create(facts, artifacts=local and str(local.with_name("mlruns")))
+                self.id = self._create(facts, str(facts.database.with_name("mlruns")) if is_local else None)
         held = self._client.get_run(self.id).data.metrics
         losses = self._client.get_metric_history(self.id, "train/loss")
         self.last_step = max((loss.step for loss in losses), default=0 if held else -1)

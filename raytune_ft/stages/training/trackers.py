@@ -80,7 +80,7 @@ def tracked(fit: Fit) -> Fit:
         if context.rank != 0 or not names:
             return fit(stage, context)
         context.report(total_steps=None)
-        follower = _Follower(stage, context.task)
+        follower = _Follower(context.task)
         try:
             follower.start(names, _facts(stage, context))
             record = fit(stage, context)
@@ -101,8 +101,8 @@ def run_name(stage: TrainingStage, task: StageTask) -> str:
 
 
 class _Follower:
-    def __init__(self, stage: TrainingStage, task: StageTask) -> None:
-        self._stage, self._task, self._file = stage, task, task.folder.path / "trackers.json"
+    def __init__(self, task: StageTask) -> None:
+        self._task, self._file = task, task.folder.path / "trackers.json"
         stored = read_json(self._file) or {}
         check_format(stored, self._file)
         self._known: dict[str, dict[str, Any]] = stored.get("runs", {})  # each run's `id`, and its last `step`
@@ -110,7 +110,7 @@ class _Follower:
         self._faults: dict[str, str] = {}
         self._steps, self._evaluations = _Tail(task.folder.metrics), _Tail(task.folder.evaluations)
         self._points: dict[int, Point] = {}
-        self._newest: dict[str, Any] = {"step": 0}
+        self._newest_step = 0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
@@ -149,7 +149,7 @@ class _Follower:
         if (total := self._task.folder.progress().get("total_steps")) is None:
             return
         self._read()
-        whole = self._newest["step"] - self._may_still_grow(total, ending)
+        whole = self._newest_step - self._may_still_grow(total, ending)
         for name, run in self._runs.items():
             points = [self._points[step] for step in sorted(self._points) if self._known[name]["step"] < step <= whole]
             if not points:
@@ -167,7 +167,7 @@ class _Follower:
 
     def _read(self) -> None:
         steps = self._steps.new_rows()  # first, since a step's held-out figures are written before its own row
-        self._newest = steps[-1] if steps else self._newest
+        self._newest_step = steps[-1]["step"] if steps else self._newest_step
         for row in (*steps, *self._evaluations.new_rows()):
             point = self._points.setdefault(row["step"], Point(row["step"], time.time(), {}))
             for name, value in row.items():
@@ -175,13 +175,13 @@ class _Follower:
                     point.figures[name.replace(".", "/", 1) if name.startswith("eval.") else f"train/{name}"] = value
 
     def _may_still_grow(self, total_steps: int, ending: Ending | None) -> bool:
-        """A step is sent once, so the stage's last one waits for its held-out figures."""
-        if ending == "done":
+        """A step is sent once, and the newest may yet get held-out figures: at the stage's end, or after a resume."""
+        step = self._newest_step
+        if ending == "done" or step == 0:
             return False
-        minutes = self._stage.train.max_minutes
-        out_of_time = minutes is not None and self._newest.get("train_time", 0) >= minutes * 60
-        awaits_answers = ending is None and bool(self._stage.train.get("log_completions"))
-        return self._newest["step"] >= total_steps or out_of_time or awaits_answers
+        if ending is None:
+            return True
+        return self._task.folder.evaluations.exists() and (ending == "interrupted" or step >= total_steps)
 
     def _remember(self, name: str, step: int) -> None:
         self._known[name] = {"id": self._runs[name].id, "step": step}
@@ -204,8 +204,8 @@ class _Tail:
 
 def _facts(stage: TrainingStage, context: StageContext) -> RunFacts:
     task = context.task
-    about = {"job": task.job_name, "stage": task.name, "key": task.key, "trial": task.trial, "seed": task.seed}
-    about |= {"workers": task.workers, "model": task.source.model_dump(mode="json", exclude={"chat_template"})}
+    about: dict[str, Any] = {"job": task.job_name, "stage": task.name, "key": task.key, "trial": task.trial}
+    about |= {"seed": task.seed, "workers": task.workers, "model": task.source.model_dump(exclude={"chat_template"})}
     return RunFacts(
         name=run_name(stage, task),
         job=task.job_name,
