@@ -3,7 +3,7 @@
 
 class CartPole:
     def prompt(self, observation, info):
-        return f"Tilt: {tilt(observation):+.1f}"
+        return f"Do you push left or right? The pole is falling {side(tilt(observation))}."
 
     def demonstrate(self, observation, info, rng):
         """A scripted driver: for demonstrations, the audit, and a score to compare with."""

@@ -65,7 +65,7 @@ class Conversation:
 
     def __init__(self, options: TextOptions, plain: PlainText, max_steps: int | None, **offered: Any) -> None:
         self._options, self._plain, self._max_steps, self._steps = options, plain, max_steps, 0
-        self.adapter = _make_adapter(options.adapter, offered) if options.adapter else None
+        self.adapter: Any = _make_adapter(options.adapter, offered) if options.adapter else None
         self.reads_plainly = not hasattr(self.adapter, "action")
 
     def begin(self, outcome: Outcome) -> Turn:

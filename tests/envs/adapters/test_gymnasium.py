@@ -100,12 +100,12 @@ def test_an_adapter_reads_actions_of_any_space():
 
 def test_rows_rewards_and_evaluation_work_with_the_shipped_adapter():
     rows = demonstrations(POOL, EnvData(env=ADAPTED, episodes=2), seed=0)
-    assert {(row["prompt"][1]["content"][:7], row["completion"][0]["content"]) for row in rows} == {
-        ("Tilt: +", "right"),
-        ("Tilt: -", "left"),
+    assert {(row["prompt"][1]["content"].split()[-1], row["completion"][0]["content"]) for row in rows} == {
+        ("right.", "right"),
+        ("left.", "left"),
     }
     rows = states(POOL, EnvData(env=ADAPTED, episodes=2), seed=0)
-    row = next(row for row in rows if "+" in row["prompt"][1]["content"])
+    row = next(row for row in rows if "falling right" in row["prompt"][1]["content"])
     right, left, neither = scores("env_return", ["right", "left", "up"], row, EnvSpec(**ADAPTED))
     assert right > left > neither
     result = drive(lambda prompts: ["left"] * len(prompts), POOL, EnvEval(env=ADAPTED, episodes=2))
