@@ -42,8 +42,11 @@ def _open_store_on_loopback(timeout: int) -> tuple[str, int] | None:
         return None
     listener = socket.create_server((str(host), 0), family=socket.AF_INET6 if host.version == 6 else socket.AF_INET)
     address = str(host), listener.getsockname()[1]
-    options = {"timeout": timedelta(seconds=timeout), "wait_for_workers": False, "master_listen_fd": listener.detach()}
-    _stores.append(dist.TCPStore(*address, is_master=True, **options))
+    patience, descriptor = timedelta(seconds=timeout), listener.detach()
+    store = dist.TCPStore(
+        *address, is_master=True, timeout=patience, wait_for_workers=False, master_listen_fd=descriptor
+    )
+    _stores.append(store)
     return address
 
 

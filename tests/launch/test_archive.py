@@ -135,6 +135,18 @@ def test_an_adapter_takes_its_local_base_along(tmp_path, project, tiny_llama, se
     assert (adapter_base(job.model).folder / "model.safetensors").is_file()
 
 
+def test_a_reward_model_and_an_environments_adapter_travel(tmp_path, project, tiny_llama, sent):
+    judge = shutil.copytree(tiny_llama, project / "far/judge")
+    (project / "far/words.py").write_text("class Words: ...")
+    env = {"use": "gymnasium", "id": "CartPole-v1", "adapter": f"{project}/far/words.py:Words"}
+    stage = {"kind": "grpo", "env": env, "rewards": {"judge": {"use": "reward_model", "model": str(judge)}}}
+    submission = sent(write_job(project / "jobs", "a/b", {"it": stage}))
+    shutil.rmtree(project)
+    stage = load_job(unpacked(submission, tmp_path / "there")).stages["it"]
+    assert plugins.load(stage.env.options["adapter"]).__name__ == "Words"
+    assert (stage.rewards["judge"].built_in().model.folder / "model.safetensors").is_file()
+
+
 def test_what_the_cluster_has_is_not_sent_and_need_not_be_here(tmp_path, project, sent):
     job_file = write_job(project / "jobs", "/shared/runs/earlier/model", sft(validation="/mnt/sets/*.jsonl"))
     submission = sent(job_file, shared_paths=["/mnt/sets", str(project / "data")])

@@ -3,6 +3,10 @@ import sys
 
 import pytest
 
+from raytune_ft.core.errors import InputError
+from raytune_ft.launch.runtime import Runtime
+from tests.cluster import free_port
+
 # The first raylet is killed as soon as it appears, as when it gives up on a starved machine.
 DRIVER = """
 import pathlib, psutil, time
@@ -86,3 +90,17 @@ def test_a_ray_that_hangs_at_its_start_is_started_again(printed_by):
 
 def test_an_actor_that_dies_or_hangs_is_replaced_and_no_result_is_made_up(printed_by):
     assert printed_by(ACTORS) == ["[2, 4, 6]", "[8]", "[8]", "one of the scorers died, 3 times on the same work"]
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("http://127.0.0.1:8265", "Use `raytune-ft submit`"),
+        ("127.0.0.1:{port}", "Connection refused"),
+        ("127.0.0.1", "should be HOST:PORT"),
+    ],
+)
+def test_an_address_that_cannot_be_joined_is_refused_at_once(tmp_path, monkeypatch, address, cause):
+    monkeypatch.setenv("RAY_ADDRESS", address.format(port=free_port()))
+    with pytest.raises(InputError, match=cause), Runtime(tmp_path / "log"):
+        pass
