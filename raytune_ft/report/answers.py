@@ -55,11 +55,13 @@ def sampled_groups(stage: StageReport) -> list[Example]:
     """Of each group's distinct answers the best and the worst, since it is their difference that teaches."""
     examples = []
     for group in stage.groups:
-        counts = Counter(answer["completion"] for answer in group["answers"])
-        rewards = {answer["completion"]: answer["rewards"] for answer in group["answers"]}
-        ranked = sorted(counts, key=lambda text: -_weighted(rewards[text], stage.reward_weights))
+        best_first = sorted(group["answers"], key=lambda answer: -_weighted(answer["rewards"], stage.reward_weights))
+        ranked = list(Counter((_scored(answer["rewards"]), answer["completion"]) for answer in best_first).items())
         shown = ranked if len(ranked) <= _ANSWERS_OF_A_GROUP else [*ranked[: _ANSWERS_OF_A_GROUP - 1], ranked[-1]]
-        answers = [Answer(_scored(rewards[text], counts[text]), _bounded(text)) for text in shown]
+        answers = [
+            Answer(f"{scores} ({times} times)" if times > 1 else scores, _bounded(text))
+            for (scores, text), times in shown
+        ]
         prompt = _folded(_as_text(group["prompt"]))
         examples.append(Example(f"Step {group['step']:,}", prompt, answers, len(ranked) - len(shown)))
     return examples
@@ -69,9 +71,8 @@ def _weighted(rewards: dict[str, float | None], weights: dict[str, float]) -> fl
     return sum(weights.get(name, 1.0) * value for name, value in rewards.items() if value is not None)
 
 
-def _scored(rewards: dict[str, float | None], times: int) -> str:
-    scores = ", ".join(f"{name} {'not scored' if value is None else f'{value:.2f}'}" for name, value in rewards.items())
-    return scores + (f" ({times} times)" if times > 1 else "")
+def _scored(rewards: dict[str, float | None]) -> str:
+    return ", ".join(f"{name} {'not scored' if value is None else f'{value:z.2f}'}" for name, value in rewards.items())
 
 
 def _as_text(prompt: Any) -> str:

@@ -80,11 +80,11 @@ def outcome(run: Run) -> tuple[str, str] | None:
         [(stage, gain)] = judged
         so_far = "" if stage.state == "done" else f", up to step {gain.step:,}"
         lower = " Lower is better." if gain.figure.endswith("loss") else ""
-        detail = f"Stage {stage.name}{so_far}, on {measured_on(stage, gain.figure)} that it never trained on.{lower}"
+        detail = f"Stage {stage.name}{so_far}, on {measured_on(stage, gain.figure)}.{lower}"
         return f"The held-out {gain.name} {gain.movement}.", detail
     if judged:
         better = sum(gain.trend == "better" for _, gain in judged)
-        detail = "Each stage is scored before and after, on rows of its own that it never trained on."
+        detail = "Each stage is scored before and after, on validation rows of its own."
         return f"Held-out figures improved in {better} of {len(judged)} stages.", detail
     if any(stage.state == "done" and stage.log for stage in run.stages.values()):
         detail = "Give a stage `validation: 0.1` or `eval:`, and it is scored before and after on what it never saw."

@@ -83,7 +83,7 @@ def test_in_mid_run_half_written_lines_are_left_out(tmp_path):
     group = {
         "step": 1,
         "prompt": "Why?",
-        "answers": [{"completion": text, "rewards": {"r": len(text)}} for text in "aa"],
+        "answers": [{"completion": "a", "rewards": {"r": reward}} for reward in (1, 2, 1)],
     }
     progress = {"state": "running", "total_steps": 10, "warnings": ["every answer was cut off"]}
     folder = Folder(tmp_path).stage("rl", "grpo", log=steps(3), evals=losses(2, 1), progress=progress, samples=[group])
@@ -95,7 +95,7 @@ def test_in_mid_run_half_written_lines_are_left_out(tmp_path):
         assert "Stage rl was interrupted at step 3 of 10" in Page(tmp_path, alive=False)["header"]
     assert "was running at step 3 of 10 when this page was written, with about 70 s to go" in page["header"]
     assert "up to step 2" in page["header"] and "rl: Every answer was cut off." in page["header"]
-    assert "Step 1 Why? r 1.00 (2 times) a" in page["answers"]
+    assert "Step 1 Why? r 2.00 a r 1.00 (2 times) a" in page["answers"]
 
 
 def test_a_failure_stands_at_the_top_with_its_cause(tmp_path):
