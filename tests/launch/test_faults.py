@@ -28,10 +28,10 @@ REWARD = """
 import os, pathlib, time
 from letters import KINDS
 
-def letters(completions, trainer_state, **_):
+def letters(completion_ids, trainer_state, **_):
     while pathlib.Path(os.environ.get("HOLDS", ""), f"hold-{trainer_state.global_step}").exists():
         time.sleep(0.05)
-    return [sum(map(ord, text)) % KINDS for text in completions]
+    return [sum(ids) % KINDS for ids in completion_ids]
 """
 GRPO = {"max_steps": 6, "batch_size": 4, "num_generations": 2, "max_completion_length": 6, "learning_rate": 1e-2}
 
