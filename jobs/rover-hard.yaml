@@ -8,15 +8,27 @@ seed: 42
 stages:
   warmup:
     kind: sft
-    data: {env: &hard {use: rover, tasks: [hard]}, episodes: 60, driver: best}
-    train: {learning_rate: 1e-3, max_steps: 60, batch_size: 8}
-    eval: &held_out {env: *hard, driver: best, episodes: 8, patience: 12}
+    data:
+      env: &hard
+        use: rover
+        tasks: [hard]
+        # In words: with the usual prompt's numbers, 60 steps don't teach a 135M model when to thrust.
+        system_prompt: Drive a rover to its target on a small battery. Answer with one action.
+        user_prompt: |-
+          Terrain: {terrain}
+          Rover: {motion}
+          Target: {side}
+          Suggested "steering": {steering:.1f}
+      episodes: 60
+      driver: best
+    train: {learning_rate: 1e-3, max_steps: 44, batch_size: 16}
+    eval: &held_out {env: *hard, driver: best, episodes: 16, patience: 12}
 
   drive:
     kind: grpo
     env: *hard
     data: {driver: best, stray: 0.1}
-    own_states: {share: 0.5, episodes: 4, refresh_steps: 10, max_steps: 40, patience: 8}
+    own_states: {share: 0.5, episodes: 4, refresh_steps: 8, max_steps: 30, patience: 8}
     rewards:
       format: {use: action_format, weight: 0.02}
       outcome: {use: env_return, measure: score}
@@ -25,7 +37,7 @@ stages:
     train:
       learning_rate: 1e-4
       warmup_steps: 2
-      max_steps: 20
+      max_steps: 16
       batch_size: 48
       num_generations: 8
       max_completion_length: 48

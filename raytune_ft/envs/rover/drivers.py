@@ -4,7 +4,7 @@ from collections.abc import Callable
 from random import Random
 
 from raytune_ft.envs.rover.actions import Action
-from raytune_ft.envs.rover.prompt import suggested_steering
+from raytune_ft.envs.rover.prompt import AHEAD, STOPPED, suggested_steering
 from raytune_ft.envs.rover.simulator import TOP_SPEED, Reading
 from raytune_ft.envs.rover.world import clip
 
@@ -45,10 +45,10 @@ def _thrifty(reading: Reading) -> Action:
     error = reading.heading_error
     coast = Action(0.0, _steer(error, 0.0), 1)
     on_sand = reading.terrain == 0
-    if abs(error) > 0.7:
+    if abs(error) > AHEAD:
         return coast if on_sand else Action(1.0, _steer(error, 1.0), int(abs(error) > 1.9))
     hurried = not on_sand or reading.task.limit - reading.steps < 0.6 * reading.distance
-    if reading.speed > (1.5 if hurried else 0.3):
+    if reading.speed > (1.5 if hurried else STOPPED):
         return coast
     thrust = clip(reading.distance / (2 * TOP_SPEED), 0.2, 1.0)
     return Action(thrust, _steer(error, thrust))

@@ -6,6 +6,10 @@ from raytune_ft.envs.rover.actions import tenths
 from raytune_ft.envs.rover.simulator import Reading
 from raytune_ft.envs.rover.world import TERRAINS, clip
 
+# For prompts in words, which a small model learns to act on far sooner than on numbers.
+AHEAD = 0.7  # rad
+STOPPED = 0.3  # m/s
+
 SYSTEM = """\
 You drive a planetary rover. Get within 2 m of the target before the battery or the steps run out.
 Answer with one action and nothing else:
@@ -42,7 +46,9 @@ def prompt_fields(reading: Reading) -> dict[str, Any]:
         "limit": reading.task.limit,
         "distance": reading.distance,
         "heading_error": reading.heading_error,
+        "side": "ahead" if abs(reading.heading_error) <= AHEAD else "left" if reading.heading_error > 0 else "right",
         "speed": reading.speed,
+        "motion": "rolling" if reading.speed > STOPPED else "stopped",
         "battery": reading.battery,
         "battery_percent": 100 * reading.battery,
         "obstacle_distance": reading.obstacle_distance,
