@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from raytune_ft.cli.jobs import AsJson
-from raytune_ft.cli.output import chatter_to, harmless, out, print_json
+from raytune_ft.cli.output import chatter_to, harmless, out, print_json, warn
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.remote import is_uri
 
@@ -39,6 +39,9 @@ def evaluate(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model that a GGUF file from elsewhere was made of.")
     ] = None,
+    as_trained: Annotated[
+        bool, typer.Option("--as-trained", help="Give the rover the prompt that the model was trained on.")
+    ] = False,
     llama_cpp: LlamaCpp = None,
     trust_remote_code: TrustCode = False,
     as_json: AsJson = False,
@@ -52,11 +55,15 @@ def evaluate(
         raise InputError("--endpoint needs --env: a chat API doesn't give the probabilities that --data is scored by")
     if tokenizer and not (data and is_gguf(model)):
         raise InputError("--tokenizer is for scoring a GGUF file on --data")
+    if as_trained and (env != "rover" or endpoint is not None):
+        raise InputError("--as-trained is for --env rover, with a model that was trained here")
     if env is None:
         result = _on_data(model, {"path": data}, settings or [], tokenizer, llama_cpp, trust_remote_code)
     else:
         chosen = {"use": env} | ({"url": url} if url else {})
-        result = _in_env(answerer_for(model, endpoint, llama_cpp, trust_remote_code), chosen, settings or [], episodes)
+        if env == "rover" and endpoint is None:
+            chosen |= _rover_prompt(model, as_trained, settings or [])
+        result = _in_env(answering(model, endpoint, llama_cpp, trust_remote_code), chosen, settings or [], episodes)
     (print_json if as_json else show_figures if env is None else show_driving)(result)
 
 
@@ -73,7 +80,7 @@ def generate(
     if not prompt:
         raise InputError("the prompt is empty")
     asked = prompt if system is None else [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    with answerer_for(model, endpoint, llama_cpp, trust_remote_code) as answer:
+    with answering(model, endpoint, llama_cpp, trust_remote_code) as answer:
         [text] = answer([asked], max_tokens)
     print(harmless(text) if out.is_terminal else text)
 
@@ -92,6 +99,22 @@ def is_gguf(model: str) -> bool:
     return path.suffix.lower() == ".gguf" and not path.is_dir()
 
 
+def model_folder(model: str) -> Path | None:
+    """Where its origin.json would be. None for a hub name."""
+    from raytune_ft.pipeline.store import find_model
+
+    return _gguf_file(model).with_name("merged") if is_gguf(model) else find_model(model).folder
+
+
+def _rover_prompt(model: str, as_trained: bool, settings: list[str]) -> dict[str, Any]:
+    from raytune_ft.pipeline.history import unusual_rover_prompt
+
+    unusual = unusual_rover_prompt(model_folder(model))
+    if not as_trained and unusual.keys() - {setting.partition("=")[0] for setting in settings}:
+        warn("this model was trained on another rover prompt than the usual one; --as-trained scores it on that")
+    return unusual if as_trained else {}
+
+
 def _gguf_file(model: str) -> Path:
     from raytune_ft.pipeline.store import download_model
 
@@ -99,7 +122,7 @@ def _gguf_file(model: str) -> Path:
 
 
 @contextmanager
-def answerer_for(model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool) -> Iterator[Any]:
+def answering(model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool) -> Iterator[Any]:
     from raytune_ft.launch.signals import StopSignals
 
     if endpoint is not None:

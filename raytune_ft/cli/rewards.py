@@ -118,29 +118,12 @@ def _audit(stage: "GrpoStage", seed: int, good: str | None, count: int | None) -
 
 def _training_rows(stage: "GrpoStage", seed: int) -> Iterator[dict[str, Any]]:
     """The stage's rows as its rewards see them. No tokenizer is loaded, so none is left out for its length."""
-    from raytune_ft.data.columns import BadRow, Fields
-    from raytune_ft.data.examples import shape_of
-    from raytune_ft.data.rendering_settings import Rendering
-    from raytune_ft.data.rows import rows_and_faults
-    from raytune_ft.data.shapes import Dropped
     from raytune_ft.envs.service import Simulators
     from raytune_ft.envs.settings import EnvData
 
     if isinstance(stage.data, EnvData):
-        yield from stage.env_rows_from(InProcessPool(Simulators), stage.data, seed)
-        return
-    for source in stage.data:
-        for row in rows_and_faults(source):
-            try:
-                if row.fault:
-                    raise row.fault
-                prompt: Any = shape_of("prompts", Fields(row.values, source.columns), Rendering(), lambda: 1)
-                yield row.values | {"prompt": prompt.content}
-            except Dropped:
-                continue
-            except BadRow as fault:
-                if not source.skip_bad_rows:
-                    raise InputError(f"{row.where}: {fault}") from None
+        return iter(stage.env_rows_from(InProcessPool(Simulators), stage.data, seed))
+    return (row for _, row in stage.file_rows(stage.data))
 
 
 def _show(stage: str, result: "Audit") -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytune_ft.cli.models import LlamaCpp, TrustCode, answerer_for, is_gguf
+from raytune_ft.cli.models import LlamaCpp, TrustCode, answering, model_folder
 from raytune_ft.cli.output import out, say
 from raytune_ft.core.errors import InputError, did_you_mean
 
@@ -77,7 +77,7 @@ def play(
     if model is None:
         episode = drive_once(None, pool, asked, task, seed)
     else:
-        with answerer_for(model, None, llama_cpp, trust_remote_code) as answer:
+        with answering(model, None, llama_cpp, trust_remote_code) as answer:
             episode = drive_once(policy_of(answer, asked), pool, asked, task, seed)
 
     from raytune_ft.report.play import picture
@@ -95,33 +95,15 @@ def _episode_settings(model: str | None, driver: str | None, overrides: list[str
     from raytune_ft.envs.rover.environment import Rover
     from raytune_ft.envs.settings import EnvEval, EnvSpec
     from raytune_ft.pipeline.document import parse_arguments
+    from raytune_ft.pipeline.history import rover_as_trained
 
     if driver is not None and driver not in Rover.drivers:
         raise InputError(f"--driver: the rover has no driver '{driver}'; {did_you_mean(driver, Rover.drivers)}")
-    options, limits = _trained_with(model) if model is not None else ({}, {})
+    options, limits = rover_as_trained(model_folder(model)) if model is not None else ({}, {})
     env = parse_arguments(EnvSpec, "--set", options | {"use": "rover", "url": None}, overrides)
     if env.use != "rover" or env.options["url"]:
         raise InputError("--set: only the built-in rover's worlds can be drawn, so `use` and `url` can't be set")
     return EnvEval(**limits | {"env": env, "driver": driver})
-
-
-def _trained_with(model: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The rover's options and the evaluation's limits in the model's newest stage that had a rover, if any."""
-    from raytune_ft.models.origin import read_origin
-    from raytune_ft.pipeline.store import find_model
-
-    folder = Path(model).expanduser().with_name("merged") if is_gguf(model) else find_model(model).folder
-    origin = read_origin(folder) if folder else {}
-    for stage in [origin["stage"], *reversed(origin["parents"])] if "stage" in origin else []:
-        settings = stage["settings"]
-        on_rover = {
-            part: given
-            for part, given in (("rows", settings.get("data")), ("stage", settings), ("eval", settings.get("eval")))
-            if isinstance(given, dict) and (given.get("env") or {}).get("use") == "rover"
-        }
-        if on_rover:
-            return next(iter(on_rover.values()))["env"], on_rover.get("eval", {})
-    return {}, {}
 
 
 def _choose_task(task: str | None, trained_on: list[str] | None) -> str:

@@ -12,6 +12,11 @@ class RunError(Exception):
     """Work that had started could not be finished (exit 1). The message says what to try."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose message may be a page long, or empty."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or all of them."""
     choices = sorted(known)

@@ -17,16 +17,14 @@ from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import cache_folder, whole_folder, write_json
 from raytune_ft.data.building import TRAIN, VALIDATION, Builder
-from raytune_ft.data.chat import render_prompt
-from raytune_ft.data.columns import BadRow, Fields
 from raytune_ft.data.intake import Rows, sources_among
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report
-from raytune_ft.data.rows import read_rows, rows_and_faults
+from raytune_ft.data.rows import interpreted, rows_and_faults
 from raytune_ft.data.shapes import Kind, kind_of
 from raytune_ft.data.sources import Source, existing_files, fingerprint
 
-__all__ = ["Kind", "Prepared", "detect_kind", "prepare", "read_rows", "render_prompt"]
+__all__ = ["Kind", "Prepared", "detect_kind", "prepare"]
 
 _REPORT = "report.json"
 
@@ -120,12 +118,6 @@ def detect_kind(sources: Sequence[Source]) -> Kind:
 
 
 def _kind_of(source: Source) -> Kind:
-    for row in rows_and_faults(source):
-        try:
-            if row.fault:
-                raise row.fault
-            return kind_of(Fields(row.values, source.columns))
-        except BadRow as fault:
-            if not source.skip_bad_rows:
-                raise InputError(f"{row.where}: {fault}") from None
+    for _, kind in interpreted(rows_and_faults(source), source, kind_of):
+        return kind
     raise InputError(f"{source.path} has no rows that can be read")

@@ -20,6 +20,14 @@ class Rendering(Settings):
     overlong: Literal["cut", "drop"] = "cut"
     max_tokens: int | None = Field(None, ge=2)
 
+    @classmethod
+    def as_trained(cls, origin: dict[str, Any]) -> "Rendering":
+        """How a model was prompted in its newest stage; the defaults for one from elsewhere."""
+        settings = origin.get("stage", {}).get("settings", {})
+        given = settings | (settings.get("train") or {})
+        names = ("chat", "template_options", "template", "overlong", "max_length", "max_prompt_length")
+        return cls(**{name: given[name] for name in names if given.get(name) is not None})
+
     @field_validator("template")
     @classmethod
     def _has_both_fields(cls, template: str) -> str:

@@ -1,17 +1,20 @@
 """The raw rows of a source, each with its place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import BadRow
+from raytune_ft.data.columns import BadRow, Fields
 from raytune_ft.data.json_files import read_json
+from raytune_ft.data.shapes import Dropped
 from raytune_ft.data.sources import Source, existing_files, format_of
 from raytune_ft.data.table_files import read_table
 from raytune_ft.data.text_files import Parsed, read_text
+
+Meaning = TypeVar("Meaning")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,24 @@ def read_rows(sources: Sequence[Source]) -> Iterator[Row]:
 
 def rows_and_faults(source: Source, text_rows: str = "line") -> Iterator[Row]:
     return islice(_all_rows(source, source.text_rows or text_rows), source.limit)
+
+
+def interpreted(
+    rows: Iterable[Row], source: Source, read: Callable[[Fields], Meaning]
+) -> Iterator[tuple[Row, Meaning]]:
+    """For a look at the rows that training would keep. Unlike the intake, it doesn't count those left out."""
+    for row in rows:
+        try:
+            if row.fault:
+                raise row.fault
+            meaning = read(Fields(row.values, source.columns))
+        except Dropped:
+            continue
+        except BadRow as fault:
+            if source.skip_bad_rows:
+                continue
+            raise InputError(f"{row.where}: {fault}") from None
+        yield row, meaning
 
 
 def _all_rows(source: Source, text_rows: str) -> Iterator[Row]:

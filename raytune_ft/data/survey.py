@@ -13,8 +13,8 @@ from raytune_ft.data.columns import BadRow, Fields, plain_name
 from raytune_ft.data.examples import shape_of
 from raytune_ft.data.questions import Counting, Question, infer_counting
 from raytune_ft.data.rendering_settings import Rendering
-from raytune_ft.data.rows import rows_and_faults
-from raytune_ft.data.shapes import Dropped, Kind, Pair
+from raytune_ft.data.rows import interpreted, rows_and_faults
+from raytune_ft.data.shapes import Kind, Pair
 from raytune_ft.data.sources import Source
 
 _ROWS_LOOKED_AT = 200
@@ -44,17 +44,7 @@ def survey(source: Source, kind: Kind) -> Survey:
 
     sizes, rendering = array("q"), Rendering()
     first, all_alike, has_teacher = None, True, False
-    for row in rows():
-        try:
-            if row.fault:
-                raise row.fault
-            shape = shape_of(kind, Fields(row.values, source.columns), rendering, counting)
-        except Dropped:
-            continue
-        except BadRow as fault:
-            if source.skip_bad_rows:
-                continue
-            raise InputError(f"{row.where}: {fault}") from None
+    for _, shape in interpreted(rows(), source, lambda fields: shape_of(kind, fields, rendering, counting)):
         first = shape if first is None else first
         all_alike = all_alike and shape == first
         has_teacher = has_teacher or (isinstance(shape, Question) and shape.teacher_probs is not None)

@@ -46,11 +46,7 @@ def gguf_answerer(file: Path, llama_cpp: Path | None = None) -> Iterator[GgufAns
 
 
 def training_rendering(file: Path) -> Rendering:
-    """How an exported file's model was prompted in training; the defaults for a file from elsewhere."""
-    settings = read_origin(file.with_name("merged")).get("stage", {}).get("settings", {})
-    given = settings | (settings.get("train") or {})
-    names = ("chat", "template_options", "template", "overlong", "max_length", "max_prompt_length")
-    return Rendering(**{name: given[name] for name in names if given.get(name) is not None})
+    return Rendering.as_trained(read_origin(file.with_name("merged")))
 
 
 def score_gguf(

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.digests import digest_of, file_digest
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json
 from raytune_ft.models.origin import read_origin
 from raytune_ft.models.settings import ModelSpec
@@ -85,7 +85,7 @@ def _hub_file(repo: str, revision: str | None, names: list[str]) -> Path:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             cause = "is neither a folder nor a model on the hub; check the name or, if it is private, set HF_TOKEN"
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, OSError) as error:
-            answer = str(error.__cause__ or error).strip().splitlines()[0]
+            answer = first_line(error.__cause__ or error)
             cause = f"is not a folder, and the hub did not give it; check the name, HF_TOKEN and the network ({answer})"
         raise InputError(f"{model} {cause}")
     raise InputError(f"{model} is neither a folder nor a model on the hub: no {names[0]} was found")

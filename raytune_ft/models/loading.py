@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base
 from raytune_ft.models.settings import ModelSpec
@@ -52,7 +52,7 @@ def load_weights(auto_class: Any, spec: ModelSpec, place: torch.device, dtype: t
             **options,
         )
     except (OSError, ValueError) as error:
-        raise InputError(f"model '{spec.path}' can't be loaded: {str(error).strip().splitlines()[0]}") from error
+        raise InputError(f"model '{spec.path}' can't be loaded: {first_line(error)}") from error
     if missing := sorted(found["missing_keys"]):  # Transformers would fill them with random numbers
         raise InputError(f"model '{spec.path}' lacks {len(missing)} of its weights, such as {missing[0]}")
     return model

@@ -32,3 +32,8 @@ def start_within_run(model: Path, stage: dict[str, Any]) -> Path | None:
     if start.parts[-3:-2] not in (("stages",), ("inputs",)):
         return None
     return model.parent.parent.parent.joinpath(*start.parts[-3:])
+
+
+def newest_first(origin: dict[str, Any]) -> list[dict[str, Any]]:
+    """The stages that made a model."""
+    return [origin["stage"], *reversed(origin["parents"])] if "stage" in origin else []

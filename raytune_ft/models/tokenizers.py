@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models.identity import adapter_base, config_file
 from raytune_ft.models.settings import ModelSpec
 
@@ -16,7 +16,7 @@ def load_config(spec: ModelSpec) -> Any:
     try:
         return AutoConfig.from_pretrained(spec.path, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         if "trust_remote_code" in str(error):
             cause = "it brings its own code; read that code, then set model.trust_remote_code: true"
         raise InputError(f"model '{spec.path}' can't be loaded: {cause}") from error
@@ -42,7 +42,7 @@ def read_tokenizer(spec: ModelSpec) -> Any:
     try:
         tokenizer = _read_tokenizer(spec)
     except Exception as error:  # the tokenizers library raises plain Exception for a malformed file
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise InputError(f"the tokenizer of '{spec.tokenizer or spec.path}' can't be loaded: {cause}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"'{spec.tokenizer or spec.path}' holds no tokenizer; name one in model.tokenizer")

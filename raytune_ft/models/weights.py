@@ -14,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.utils import cached_file
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json, write_json
 from raytune_ft.models.settings import ModelSpec
 
@@ -36,7 +36,7 @@ def model_file(spec: ModelSpec, name: str) -> Path | None:
     try:
         found = cached_file(spec.path, name, revision=spec.revision, _raise_exceptions_for_missing_entries=False)
     except OSError as error:
-        raise InputError(f"{name} of '{spec.path}' can't be read: {str(error).strip().splitlines()[0]}") from error
+        raise InputError(f"{name} of '{spec.path}' can't be read: {first_line(error)}") from error
     return Path(found) if found else None
 
 
@@ -137,7 +137,7 @@ def _stored_names(file: Path) -> list[str]:
         with safe_open(file, "pt") as tensors:
             return list(tensors.keys())
     except (SafetensorError, RuntimeError) as error:
-        raise InputError(f"{file} is damaged: {str(error).strip().splitlines()[0]}") from error
+        raise InputError(f"{file} is damaged: {first_line(error)}") from error
 
 
 def _pickled(file: Path) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import InputError, first_line
 
 Keys = tuple[str, ...]
 Model = TypeVar("Model", bound=BaseModel)
@@ -79,7 +79,7 @@ class Document:
             began = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
             raise InputError(f"{file}, line {line}: not valid YAML: {error.problem}{began}") from None
         except (yaml.YAMLError, ValueError) as error:
-            raise InputError(f"{file}: not valid YAML text (UTF-8 or UTF-16): {str(error).splitlines()[0]}") from None
+            raise InputError(f"{file}: not valid YAML text (UTF-8 or UTF-16): {first_line(error)}") from None
 
     @property
     def folder(self) -> Path:

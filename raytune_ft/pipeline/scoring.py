@@ -14,7 +14,7 @@ from raytune_ft.evaluation.answering import ModelAnswerer
 from raytune_ft.evaluation.figures import means
 from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
-from raytune_ft.models.origin import read_origin, start_within_run
+from raytune_ft.models.origin import newest_first, read_origin, start_within_run
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.rewards.service import Scorers
@@ -30,10 +30,8 @@ _STAGES_ON_ROWS = {"cpt": ("cpt", "sft"), "preference": ("dpo", "orpo"), "prompt
 
 def answerer_for(spec: ModelSpec) -> ModelAnswerer:
     """Prompts are wrapped as they were in the model's training."""
-    settings = _origin(spec).get("stage", {}).get("settings", {})
-    rendering = Rendering(**{key: settings[key] for key in ("chat", "template_options") if key in settings})
     tokenizer = load_tokenizer(spec)
-    return ModelAnswerer(load_model(spec, Device.best()), tokenizer, rendering)
+    return ModelAnswerer(load_model(spec, Device.best()), tokenizer, Rendering.as_trained(_origin(spec)))
 
 
 def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
@@ -68,8 +66,7 @@ def _origin(spec: ModelSpec) -> dict[str, Any]:
 def _stage_for(origin: dict[str, Any], sources: Sequence[Source]) -> tuple[TrainingStage, dict[str, Any]]:
     """The newest stage in the model's history that took such rows, with its record; else a default one."""
     rows = detect_kind(sources)
-    history = [origin["stage"], *reversed(origin["parents"])] if "stage" in origin else []
-    fitting = [past for past in history if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,))]
+    fitting = [past for past in newest_first(origin) if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,))]
     if not fitting and rows not in _STAGE_FOR_ROWS:
         raise InputError(f"{sources[0].path} holds only prompts, and no GRPO stage gave this model rewards to judge by")
     record = fitting[0] if fitting else {"settings": {"kind": _STAGE_FOR_ROWS[rows]}}

@@ -65,13 +65,8 @@ def score_groups(
     return pool.submit("score", items)
 
 
-def check_rewards(rewards: Mapping[str, RewardSpec], env: EnvSpec | None, sample_row: Row) -> None:
-    """Loads the plug-ins, and raises InputError if rows like this one can't be scored."""
-    row_checker(rewards, env)(sample_row)
-
-
 def row_checker(rewards: Mapping[str, RewardSpec], env: EnvSpec | None) -> Callable[[Row], None]:
-    """`check_rewards` for many rows, with the plug-ins loaded once."""
+    """Loads the plug-ins, and gives a function that raises InputError for a row that can't be scored."""
     if env is not None:
         describe(env)
     checks: dict[str, Callable[[Row], None]] = {}

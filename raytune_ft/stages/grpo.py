@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import error_at
+from raytune_ft.data.sources import Source
 from raytune_ft.envs.settings import EnvData, EnvSpec
 from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
 from raytune_ft.stages.base import StageContext
@@ -122,21 +125,38 @@ class GrpoStage(TrainingStage):
         return super().batch_problem(workers)
 
     def check(self, context: StageContext) -> dict[str, Any]:
-        from raytune_ft.models.tokenizers import load_tokenizer
         from raytune_ft.rewards.env_return import check_state
-        from raytune_ft.rewards.service import check_rewards
+        from raytune_ft.rewards.service import row_checker
 
-        report = super().check(context)
-        prepared = self.prepare(load_tokenizer(context.task.source), context)
-        for rows in (prepared.train, prepared.validation):
-            if rows is not None:
-                row = json.loads(rows[0]["row"])
+        report, check_rewards = super().check(context), row_checker(self.rewards, self.env)
+        for where, row in self._rows_to_check(context):
+            try:
                 if self.whole_episodes and self.env:
                     check_state(row, self.env)
-                check_rewards(self.rewards, self.env, row | (_SOME_OUTCOME if self.whole_episodes else {}))
+                check_rewards(row | (_SOME_OUTCOME if self.whole_episodes else {}))
                 if self.own_states:  # those rows have no other columns
-                    check_rewards(self.rewards, self.env, {key: row[key] for key in ("prompt", "state") if key in row})
+                    check_rewards({key: row[key] for key in ("prompt", "state") if key in row})
+            except InputError as error:
+                raise InputError(f"{where}: {error}" if where else str(error)) from error
         return report
+
+    def file_rows(self, sources: Sequence[Source]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each row's place, and the row as the rewards see it. None is left out for its length."""
+        from raytune_ft.data.rows import interpreted, rows_and_faults
+        from raytune_ft.data.shapes import prompt_of
+
+        read = partial(prompt_of, template=self.rendering(seed=0).template)
+        for source in sources:
+            for row, prompt in interpreted(rows_and_faults(source), source, read):
+                yield row.where, json.loads(json.dumps(row.values | {"prompt": prompt.content}, default=str))
+
+    def _rows_to_check(self, context: StageContext) -> Iterator[tuple[str, dict[str, Any]]]:
+        """All of a file's, since any may lack a column. An environment's are all alike."""
+        for given in (self.data, self.validation):
+            if isinstance(given, EnvData):
+                yield "", self.env_rows(given.model_copy(update={"episodes": 1}), context, held_out=False)[0]
+            elif isinstance(given, tuple):
+                yield from self.file_rows(given)
 
     @property
     def validation_figures(self) -> tuple[str, ...]:

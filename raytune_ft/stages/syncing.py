@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from raytune_ft.core.mirror import Mirror
-from raytune_ft.models.origin import read_origin, start_within_run
+from raytune_ft.models.origin import newest_first, read_origin, start_within_run
 
 _WEIGHTS = {".safetensors", ".bin", ".gguf"}
 
@@ -34,7 +34,7 @@ def fetch_model(mirror: Mirror, folder: Path, *, with_references: bool = False) 
     """With its base where that lies in the run too. The references are the models that DPO stages started from."""
     mirror.pull(folder)
     origin = read_origin(folder) if with_references else {}
-    history = [*origin["parents"], origin["stage"]] if "stage" in origin else []
+    history = newest_first(origin)
     references = [start_within_run(folder, stage) for stage in history if stage["kind"] == "dpo"]
     for other in filter(None, (base_nearby(folder), *references)):
         if other != folder and mirror.path in other.parents:

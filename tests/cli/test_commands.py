@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from raytune_ft.cli.main import app
+from raytune_ft.core.errors import InputError
 from tests.command import Command
 from tests.jobs import run_here, sums, write_job, write_rows
 
@@ -81,3 +82,28 @@ def test_eval_and_generate_take_a_runs_folder(tmp_path, tiny_llama):
         1,
     )
     assert driven["scripted"]["tasks"]["easy"]["score"] > 0.9
+
+
+def test_eval_says_when_a_model_knows_another_rover_prompt(tmp_path, tiny_llama, capfd, monkeypatch):
+    data = {"env": {"use": "rover", "user_prompt": "{motion}, {side}", "system_prompt": ""}, "episodes": 1}
+    run_here(write_job(tmp_path, tiny_llama, {"s": {"kind": "sft", "data": data, "train": {"max_steps": 1}}}))
+    asked = []
+
+    def answer(_, prompts, max_new_tokens):
+        asked.append(prompts[0][-1]["content"])
+        return [""] * len(prompts)
+
+    monkeypatch.setattr("raytune_ft.evaluation.answering.ModelAnswerer.__call__", answer)
+    command = ["eval", tmp_path / "run", "--env", "rover", "--episodes", "1", "--json"]
+    usual = CliRunner().invoke(app, list(map(str, command)))
+    assert "--as-trained" in usual.stderr + capfd.readouterr().err
+    assert asked[-1].startswith("Task: easy")
+    here(*command, "--as-trained")
+    assert asked[-1] == "stopped, right"
+
+
+def test_check_names_the_row_that_a_reward_could_not_score(tmp_path, tiny_llama):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1+1?", "answer": "2"}, {"prompt": "2+2?"}])
+    job = write_job(tmp_path, tiny_llama, {"s": {"kind": "grpo", "data": rows, "rewards": {"right": "exact_answer"}}})
+    with pytest.raises(InputError, match=r"rows\.jsonl, line 2: reward 'right': rows need the column 'answer'"):
+        here("check", job)

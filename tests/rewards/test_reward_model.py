@@ -13,7 +13,7 @@ from raytune_ft.cli.rewards import app
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.models import identity
 from raytune_ft.models.classifier import Classifier
-from raytune_ft.rewards.service import check_rewards, score_groups
+from raytune_ft.rewards.service import row_checker, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from tests.jobs import write_rows
 from tests.rewards.classifiers import save_classifier
@@ -143,7 +143,7 @@ def test_what_cannot_work_is_found_before_training(llama, bert, tiny_llama):
     ]
     for options, row, message in cases:
         with pytest.raises(InputError, match=f"reward 'judge': .*{message}"):
-            check_rewards({"judge": RewardSpec(use="reward_model", **options)}, None, row)
+            row_checker({"judge": RewardSpec(use="reward_model", **options)}, None)(row)
 
 
 def test_a_head_that_was_never_trained_is_refused(tiny_llama):

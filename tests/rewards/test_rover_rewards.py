@@ -11,7 +11,7 @@ from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.rows import states
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData, EnvSpec
-from raytune_ft.rewards.service import check_rewards
+from raytune_ft.rewards.service import row_checker
 from raytune_ft.rewards.settings import RewardSpec
 from tests.envs.helpers import PLUGINS
 from tests.rewards.helpers import ROVER, scores
@@ -105,7 +105,7 @@ def test_a_users_environment_is_judged_by_its_rewards_with_its_driver_playing_on
 )
 def test_what_is_missing_is_found_before_training(env, row, message):
     with pytest.raises(InputError, match=f"reward 'progress': .*{message}"):
-        check_rewards({"progress": RewardSpec(use="env_return")}, env, row)
+        row_checker({"progress": RewardSpec(use="env_return")}, env)(row)
 
 
 def test_by_score_an_action_gets_what_it_costs_the_experts_episode():
@@ -116,10 +116,9 @@ def test_by_score_an_action_gets_what_it_costs_the_experts_episode():
     expected = [0, -0.15 / 200, -0.1]
     assert scores("env_return", [good, STILL, ""], START, ROVER, measure="score") == pytest.approx(expected)
     with pytest.raises(InputError, match="needs a scripted driver"):
-        check_rewards(
+        row_checker(
             {"r": RewardSpec(use="env_return", measure="score")},
             EnvSpec(use=f"{PLUGINS}:Counting"),
-            {"state": row["state"] | {"task": "default"}},
-        )
+        )({"state": row["state"] | {"task": "default"}})
     with pytest.raises(ValidationError, match="to the episode's end"):
         RewardSpec(use="env_return", measure="score", lookahead=2)

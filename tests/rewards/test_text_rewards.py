@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.rewards import regex_match
-from raytune_ft.rewards.service import check_rewards
+from raytune_ft.rewards.service import row_checker
 from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
 from tests.envs.helpers import blamed_keys
 from tests.rewards.helpers import ROVER, fenced, scores
@@ -54,7 +54,7 @@ def test_exact_answer(expected, right, wrong):
 @pytest.mark.parametrize(("row", "message"), [({"answers": 1}, "did you mean 'answers'"), ({"answer": None}, "None")])
 def test_exact_answer_needs_an_answer(row, message):
     with pytest.raises(InputError, match=message):
-        check_rewards({"right": RewardSpec(use="exact_answer")}, None, row)
+        row_checker({"right": RewardSpec(use="exact_answer")}, None)(row)
 
 
 def test_regex():

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.rewards.service import check_rewards, score_groups
+from raytune_ft.rewards.service import row_checker, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from tests.rewards.helpers import POOL, scores
 
@@ -91,4 +91,4 @@ def test_a_failure_names_the_reward_and_the_line(plugin, keyword, body, message,
 )
 def test_a_mistake_is_found_before_training(plugin, source, options, message):
     with pytest.raises(InputError, match=message):
-        check_rewards({"r": RewardSpec(use=plugin(source), **options)}, None, {"prompt": "2+2", "answer": "4"})
+        row_checker({"r": RewardSpec(use=plugin(source), **options)}, None)({"prompt": "2+2", "answer": "4"})

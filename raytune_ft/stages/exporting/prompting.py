@@ -6,8 +6,9 @@ from typing import Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
+from raytune_ft.data.chat import render_prompt
 from raytune_ft.data.mcq import McqEncoder
-from raytune_ft.data.prepare import detect_kind, prepare, render_prompt
+from raytune_ft.data.prepare import detect_kind, prepare
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.data.turns import PLAIN_TEMPLATE
