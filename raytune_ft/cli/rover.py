@@ -45,7 +45,8 @@ def play(
         str | None, typer.Argument(help="A hub name, a model, adapter or run's folder, or a GGUF file.")
     ] = None,
     driver: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A scripted driver in place of a model: rule, best or sloppy.")
+        str | None,
+        typer.Option(metavar="NAME", help="A scripted driver in place of a model: rule, best, sloppy, pulse."),
     ] = None,
     task: Annotated[
         str | None, typer.Option(help="easy, medium or hard. Left out: medium, unless the model never trained on it.")

@@ -74,3 +74,15 @@ def test_a_users_environment_gives_rows():
     assert [row["state"]["answers"] for row in states(POOL, unscripted, seed=0)] == [[], []]
     with pytest.raises(InputError, match="gives no demonstrations"):
         demonstrations(POOL, unscripted, seed=0)
+
+
+def test_the_pulse_driver_can_be_read_off_a_prompt_in_words():
+    env = {"use": "rover", "tasks": ["hard"], "user_prompt": "{motion} {side} {steering}"}
+    rows = demonstrations(POOL, EnvData(env=env, episodes=6, driver="pulse"), seed=0)
+    thrusts = set()
+    for row in rows:
+        motion, side, steering = row["prompt"][-1]["content"].split()
+        bursts = (motion, side) == ("stopped", "ahead")
+        assert parse_action(row["completion"][0]["content"]) == (bursts, float(steering), not bursts, 0)
+        thrusts.add(bursts)
+    assert thrusts == {True, False}

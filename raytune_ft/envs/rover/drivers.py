@@ -23,6 +23,12 @@ def best(reading: Reading, rng: Random) -> Action:
     return _thrifty(reading) if reading.task.name == "hard" else _quick(reading)
 
 
+def pulse(reading: Reading, rng: Random) -> Action:
+    """The gist of `best` on hard, decided by the prompt's `motion`, `side` and suggested steering alone."""
+    ready = reading.speed <= STOPPED and abs(reading.heading_error) <= AHEAD
+    return Action(float(ready), suggested_steering(reading), int(not ready))
+
+
 def stray(rng: Random) -> Action:
     """One of a learner's mistakes: stopping, braking, going straight on, or any thrust with any steering."""
     steering = rng.uniform(-1, 1)
@@ -59,4 +65,4 @@ def _steer(error: float, thrust: float) -> float:
     return clip(error / (0.6 * (thrust + 0.1)), -1.0, 1.0)
 
 
-DRIVERS: dict[str, Callable[[Reading, Random], Action]] = {"rule": rule, "best": best, "sloppy": sloppy}
+DRIVERS: dict[str, Callable[[Reading, Random], Action]] = {"rule": rule, "best": best, "sloppy": sloppy, "pulse": pulse}
