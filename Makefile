@@ -8,12 +8,18 @@ WORKERS ?= 2
 
 install: $(VENV)/.installed
 
+# The quickstart does without the extras, which slow both the install and each worker's start.
+$(VENV)/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
-quickstart: install
+quickstart: $(VENV)/.core
 	$(BIN)/raytune-ft run jobs/rover.yaml
 
 test: install
