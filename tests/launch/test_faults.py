@@ -166,6 +166,7 @@ def test_a_submitted_run_outlives_a_lost_node_a_killed_driver_and_a_damaged_chec
         lost.kill()
         (holds / "hold-3").unlink()
         spare = cluster.add_node()
+        wait_until(lambda: spare.runs("RayTrainWorker"), client)
         wait_until(lambda: stage_at(remote)["steps"] == 5, client)
         assert stage_at(remote)["resumed_from"] == 2
         [driver] = [each for each in cluster.head.runs("-m raytune_ft run") if "python" in each.cmdline()[0]]
@@ -180,9 +181,10 @@ def test_a_submitted_run_outlives_a_lost_node_a_killed_driver_and_a_damaged_chec
     remote.write(f"{checkpoints}/checkpoint-4/adapter_model.safetensors", b"damaged")
     (project / "notes.txt").write_text("so that Ray unpacks the job at a new path")
     with submitted(cluster, project, *command) as client:
+        wait_until(lambda: spare.runs("RayTrainWorker"), client)
+        wait_until(lambda: "the checkpoint of step 4 is damaged" in client.output(), client)
         assert client.wait(PATIENCE) == 0, client.output()
         assert "warmup: already done" in client.output()
-        assert "the checkpoint of step 4 is damaged" in client.output()
 
     assert_alike(rows_at(remote, stage_at(remote)), unbroken)
     assert {"report.html", "run.log"} <= (stored := remote.files(".")).keys()
@@ -194,10 +196,11 @@ def test_a_submitted_sweep_runs_its_trials_on_other_nodes(cluster, project, new_
     stage = {"kind": "sft", "data": "../rows.jsonl", "validation": 0.5, "train": {"max_steps": 4, "batch_size": 2}}
     sweep = {"metric": "eval.loss", "trials": 1, "space": {"stages.tune.train.learning_rate": {"grid": [1e-2]}}}
     write_job(project / "jobs", "../tiny", {"tune": stage}, sweep=sweep)
-    cluster.add_node()
+    node = cluster.add_node()
     remote = Remote(f"{(bucket := new_bucket())}/test")
     with submitted(cluster, project, "sweep", "jobs/job.yaml", RAYTUNE_FT_STORAGE=bucket) as client:
         wait_until(lambda: remote.entry("sweep.json"), client)
+        wait_until(lambda: node.runs("RayTrainWorker"), client)
         assert client.wait(PATIENCE) == 0, client.output()
 
     status = Command(project.parent, "status", remote.uri, "--json").json()
