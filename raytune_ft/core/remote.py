@@ -1,5 +1,6 @@
 """A folder at a URI, such as s3://bucket/runs/mine, reached through pyarrow's file systems."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from raytune_ft.core.digests import digest_of
@@ -16,6 +17,7 @@ from raytune_ft.core.files import NO_ROOM, whole_file
 
 _CHUNK_BYTES = 32 << 20
 _CHUNKS_IN_FLIGHT = 8  # pyarrow uploads in the background, and would hold in memory all that the disk can give it
+_READS = 10
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 
 
@@ -86,9 +88,9 @@ class Remote:
         return _entry(info) if info.is_file else None
 
     def read(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError), self._reaching("read", name) as (system, path):  # noqa: SIM117
-            with system.open_input_stream(path, compression=None) as stream:
-                return bytes(stream.read())
+        with suppress(FileNotFoundError):
+            self._copy(name, content := io.BytesIO())
+            return content.getvalue()
         return None
 
     def write(self, name: str, content: bytes) -> None:
@@ -97,14 +99,8 @@ class Remote:
 
     def download(self, name: str, file: Path) -> None:
         """Raises FileNotFoundError where it is gone."""
-        with (
-            self._reaching("read", name) as (system, path),
-            system.open_input_stream(path, compression=None) as stream,
-            whole_file(file) as partial,
-            partial.open("wb") as copy,
-        ):
-            while chunk := stream.read(_CHUNK_BYTES):
-                copy.write(chunk)
+        with whole_file(file) as partial, partial.open("wb") as copy:
+            self._copy(name, copy)
 
     def upload(self, file: Path, name: str) -> os.stat_result:
         """Sends the file as it is at this moment, even if it grows meanwhile, and returns that moment's facts."""
@@ -124,6 +120,21 @@ class Remote:
     def remove_folder(self, name: str) -> None:
         with suppress(FileNotFoundError), self._reaching("delete", name) as (system, path):
             system.delete_dir(path)
+
+    def _copy(self, name: str, copy: BinaryIO) -> None:
+        """pyarrow asks for the size first and the bytes after, so a file that is replaced in between comes torn."""
+        with self._reaching("read", name) as (system, path):
+            for _ in range(_READS):
+                copy.seek(0)
+                copy.truncate()
+                with system.open_input_stream(path, compression=None) as stream:
+                    version = stream.metadata()
+                    while chunk := stream.read(_CHUNK_BYTES):
+                        copy.write(chunk)
+                with system.open_input_stream(path, compression=None) as stream:
+                    if stream.metadata() == version:
+                        return
+            raise OSError(f"it changed during each of {_READS} reads")
 
     def _list(self, folder: str, *, recursive: bool) -> dict[str, Any]:
         from pyarrow.fs import FileSelector

@@ -1,6 +1,7 @@
 """The layer that keeps a local folder and a URI alike, and the lease, against a real S3 server."""
 
 import gzip
+import io
 import json
 import os
 import time
@@ -185,3 +186,15 @@ def test_a_bad_uri_is_bad_input_and_its_secrets_are_not_repeated(new_bucket, uri
     with pytest.raises(InputError, match=cause) as caught, RunStore._at(uri, "driver").locked():
         pass
     assert "hush" not in str(caught.value) and "hu/sh" not in str(caught.value)
+
+
+def test_a_file_that_is_replaced_while_it_is_read_comes_whole(remote):
+    class Interrupting(io.BytesIO):
+        def write(self, chunk):
+            if chunk == b"old":
+                remote.write("progress.json", b"new and longer")
+            return super().write(chunk)
+
+    remote.write("progress.json", b"old")
+    remote._copy("progress.json", copy := Interrupting())
+    assert copy.getvalue() == b"new and longer"
