@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-PATIENCE = 180
+PATIENCE = 300
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ONE_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 # `ray start --address` wants that switch on, and would then trade 127.0.0.1 for the machine's outward address. So it is
