@@ -14,6 +14,17 @@ import pytest
 from tests.cluster import PATIENCE, free_port
 
 SECRET = "a-secret-that-no-file-may-hold"
+# One request at a time: moto answers 500 to a read of a key that another thread is replacing.
+_MOTO = """
+import threading
+from moto import server
+lock, plain = threading.Lock(), server.DomainDispatcherApplication.__call__
+def alone(*arguments):
+    with lock:
+        return plain(*arguments)
+server.DomainDispatcherApplication.__call__ = alone
+server.main()
+"""
 
 
 @contextmanager
@@ -21,7 +32,7 @@ def s3_server():
     """Yields what makes a new bucket and gives its URI. Meanwhile this process and its children know of no other S3."""
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    command = [sys.executable, "-c", _MOTO, "--host", "127.0.0.1", "--port", str(port)]
 
     def new_bucket():
         name = f"test-{uuid.uuid4().hex[:8]}"

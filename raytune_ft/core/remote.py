@@ -129,11 +129,14 @@ class Remote:
                 copy.truncate()
                 with system.open_input_stream(path, compression=None) as stream:
                     version = stream.metadata()
-                    while chunk := stream.read(_CHUNK_BYTES):
-                        copy.write(chunk)
-                with system.open_input_stream(path, compression=None) as stream:
-                    if stream.metadata() == version:
-                        return
+                    try:
+                        while chunk := stream.read(_CHUNK_BYTES):
+                            copy.write(chunk)
+                    except OSError:  # as when the range that it asks for is no longer there
+                        if _version(system, path) == version:
+                            raise
+                if _version(system, path) == version:
+                    return
             raise OSError(f"it changed during each of {_READS} reads")
 
     def _list(self, folder: str, *, recursive: bool) -> dict[str, Any]:
@@ -156,6 +159,11 @@ class Remote:
                 raise
             cause = re.sub(r"(://[^\s?]*)\?\S*", r"\1", " ".join(str(error).split()))
             raise StorageError(f"can't {verb} {self}{inside}: {cause}") from None
+
+
+def _version(system: Any, path: str) -> Any:
+    with system.open_input_stream(path, compression=None) as stream:
+        return stream.metadata()
 
 
 def _entry(info: Any) -> Entry:
