@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.processes import marked
+
 PATIENCE = 300
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ONE_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -63,12 +65,7 @@ class Node:
 
     def processes(self):
         """All that it started and that are alive, orphans too."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_NODE_MARK") == self._mark:
-                    found.append(process)
-        return found
+        return marked("TEST_NODE_MARK", self._mark)
 
     def runs(self, title):
         """Its processes that have this in their title, such as `RayTrainWorker`."""

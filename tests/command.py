@@ -7,13 +7,11 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore
+from tests.processes import marked
 
 PATIENCE = 600
 
@@ -60,12 +58,7 @@ class Command:
 
     def processes(self):
         """All that are alive of those it started, however deep."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark:
-                    found.append(process)
-        return found
+        return marked("TEST_MARK", self._mark)
 
     def wait_until(self, holds, run="run"):
         """Until something holds of the run's status."""

@@ -8,6 +8,7 @@ import typer
 from rich.filesize import decimal
 from rich.text import Text
 
+from raytune_ft.cli.jobs import AsJson
 from raytune_ft.cli.output import chatter_to, harmless, out, print_json, say
 from raytune_ft.cli.tables import new_table, short_path, show
 from raytune_ft.core.errors import InputError
@@ -15,7 +16,6 @@ from raytune_ft.core.errors import InputError
 if TYPE_CHECKING:
     from raytune_ft.pipeline.cleaning import Result
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 _USUAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
