@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+from raytune_ft.core.masking import masked
 
-class InputError(Exception):
+
+class _Message(Exception):
+    """It is shown and recorded, and may quote a library, a server or the command line: so secrets are masked."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(masked(part) if isinstance(part, str) else part for part in parts))
+
+
+class InputError(_Message):
     """Something that the user gave is wrong (exit 2). The message names the file, the line and the cause."""
 
 
-class RunError(Exception):
+class RunError(_Message):
     """Work that had started could not be finished (exit 1). The message says what to try."""
 
 
