@@ -27,6 +27,7 @@ class Group:
 
 
 class Reward(Settings):
+    revision: ClassVar[int] = 1  # part of the stage's key: raised when the same answer would get another score
     needs_env: ClassVar[bool] = False
     only_how_it_runs: ClassVar[set[str]] = set()  # options that stay out of the stage's key
 
