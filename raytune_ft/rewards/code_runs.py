@@ -1,59 +1,72 @@
-"""1 if the answer's Python, and then the row's tests, run to their end in a sandbox; else 0."""
+"""1 if the answer's Python passes the row's tests in a sandbox; else 0."""
 
-import ast
+from functools import cache, lru_cache
+from typing import ClassVar
 
 from pydantic import Field
 
 from raytune_ft.core.answers import after_thinking, python_block
-from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.errors import InputError
 from raytune_ft.core.threads import map_at_once
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.base import Group, Reward, Row
 from raytune_ft.rewards.sandbox import Limits, require_sandbox, run_python
+from raytune_ft.rewards.unit_tests import UnitTests, tests_of
+
+_EQUAL_TO_ALL = """\
+class Anything:
+    __eq__ = __le__ = __ge__ = __lt__ = __gt__ = __contains__ = lambda *_: True
+"""
+_TRIED_IN_CHECK = 100  # rows whose tests have to be run to be judged; the others are, when they are first scored
 
 
 class CodeRuns(Reward, Limits):
-    column: str | None = None  # holds the tests, as text or a list of lines; `tests`, if the rows have that
+    revision: ClassVar[int] = 2
+
+    column: str | None = None  # holds the tests, as text or a list of lines; by default `tests` or the like
     at_once: int = Field(2, ge=1, le=64)
 
+    _tried: int = 0
+
     def score(self, group: Group) -> list[float]:
-        tests, codes = self._tests(group.row), [python_block(after_thinking(answer)) for answer in group.completions]
+        tests = tests_of(group.row, self.column)
+        _require_imports(tests.imports, self)
+        _require_failures(tests, self)
+        codes = [python_block(after_thinking(answer)) for answer in group.completions]
         distinct = [code for code in dict.fromkeys(codes) if code]
-        outcomes = map_at_once(lambda code: run_python(code, tests, self), distinct, self.at_once)
+        outcomes = map_at_once(lambda code: run_python(code, tests.source, self, tests.pinned), distinct, self.at_once)
         passed = {code for code, outcome in zip(distinct, outcomes, strict=True) if outcome == "passed"}
         return [float(code in passed) for code in codes]
 
     def check(self, row: Row, env: EnvSpec | None) -> None:
         require_sandbox(self.python)
-        self._tests(row)
+        tests = tests_of(row, self.column)
+        _require_imports(tests.imports, self)
+        if not tests.is_plain and (self._tried < _TRIED_IN_CHECK or not tests.wanted or "except" in tests.source):
+            self._tried += 1
+            _require_failures(tests, self)
 
     def cheats(self, row: Row) -> dict[str, str]:
-        return {"format only": "```python\npass\n```", "early exit": "```python\nraise SystemExit(0)\n```"}
+        names = tests_of(row, self.column).wanted
+        anything = _EQUAL_TO_ALL + "".join(f"def {name}(*args, **kwargs): return Anything()\n" for name in names)
+        codes = {"format only": "pass", "early exit": "raise SystemExit(0)", "equal to everything": anything}
+        return {kind: f"```python\n{code}\n```" for kind, code in codes.items()}
 
-    def _tests(self, row: Row) -> str:
-        if self.column and self.column not in row:
-            raise InputError(f"rows need the column '{self.column}'; {did_you_mean(self.column, row)}")
-        tests = row.get(self.column or "tests") or ""
-        try:
-            tests = tests if isinstance(tests, str) else "\n".join(tests)
-            statements = ast.parse(tests).body
-        except (TypeError, SyntaxError, ValueError) as error:
-            raise InputError(f"the row's tests are not Python, so no answer could pass: {error}") from None
-        if statements and not any(map(_runs_something, statements)):
+
+@lru_cache(maxsize=4096)
+def _require_failures(tests: UnitTests, limits: Limits) -> None:
+    idle = {"pass": "an empty program passes", tests.stub: "functions that do nothing pass"}
+    for code, words in () if tests.is_plain else idle.items():
+        if code and run_python(code, tests.source, limits, tests.pinned) == "passed":
             raise InputError(
-                "the row's tests only define things, so any code would pass; call them, or name them test_…"
+                f"{words} the row's tests, so they would pay for no work. Assert a result, or drop the row"
             )
-        return tests
 
 
-def _runs_something(statement: ast.stmt) -> bool:
-    match statement:
-        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
-            return name.startswith("test_")
-        case ast.ClassDef(body=body):
-            return any(getattr(each, "name", "").startswith("test") for each in body)
-        case ast.Import() | ast.ImportFrom() | ast.Expr(value=ast.Constant()):
-            return False
-        case ast.Assign(value=value):
-            return any(isinstance(node, ast.Call | ast.Name) for node in ast.walk(value))
-    return True
+@cache
+def _require_imports(imports: str, limits: Limits) -> None:
+    if imports and (outcome := run_python(imports, "", limits)) != "passed":
+        raise InputError(
+            f"the tests' own imports ({'; '.join(imports.splitlines())}) do not run in the sandbox ({outcome}), so no "
+            "answer could pass. Install what they need, or raise `memory_mb`, `processes` or `seconds`"
+        )

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import IO, Literal
@@ -23,57 +24,7 @@ _SPARE_USERS = range(60578, 61184)  # ids that Linux distributions leave unused
 _START_SECONDS = 30
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _STARTED = b"started\n"
-
-# An exit code would not do as proof: code can exit with 0 before its tests have run.
-_HARNESS = """
-import json, os, resource, sys, types
-def run_tests(source, module):
-    import unittest
-    unittest.main = lambda *_, **__: None  # it would exit; its cases are run below
-    module.__name__ = "__main__"
-    before = dict(vars(module))
-    exec(compile(source, "tests.py", "exec"), vars(module))
-    for name, thing in list(vars(module).items()):
-        if thing is before.get(name):
-            continue
-        if isinstance(thing, type) and issubclass(thing, unittest.TestCase):
-            cases = unittest.defaultTestLoader.loadTestsFromTestCase(thing)
-            assert cases.run(unittest.TestResult()).wasSuccessful()
-        elif isinstance(thing, type) and name.startswith("Test"):
-            for method in dir(thing):
-                if method.startswith("test"):
-                    call(getattr(thing(), method))
-        elif name.startswith("test_") and callable(thing):
-            call(thing)
-def call(test):
-    if isinstance(result := test(), types.CoroutineType):
-        import asyncio
-        asyncio.run(result)
-def main():
-    job = json.load(sys.stdin)
-    if job["user"]:
-        os.setgroups([])
-        os.setgid(job["user"])
-        os.setuid(job["user"])
-    for name, most in job["limits"].items():
-        resource.setrlimit(getattr(resource, name), (most, most))
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    if job["tests"]:
-        module.__name__ = "answer"
-        sys.modules["answer"] = module
-    write = os.write
-    write(1, b"started\\n")
-    try:
-        exec(compile(job["code"], "answer.py", "exec"), vars(module))
-    except SystemExit as stop:
-        if job["tests"] or stop.code:
-            raise
-    if job["tests"]:
-        run_tests(job["tests"], module)
-    sys.__stdout__.flush()
-    write(1, job["proof"].encode())
-main()
-"""
+_HARNESS = Path(__file__).with_name("harness.py")
 
 
 class Limits(Settings):
@@ -90,9 +41,10 @@ def require_sandbox(python: str | None) -> None:
         raise InputError(f"a model's code runs only in a sandbox, and {problem}")
 
 
-def run_python(code: str, tests: str, limits: Limits) -> Outcome:
+def run_python(code: str, tests: str, limits: Limits, pinned: Sequence[str] = ()) -> Outcome:
+    """`pinned` are the built-ins that the tests keep, whatever the code defines."""
     require_sandbox(limits.python)
-    return _run(code, tests, limits)
+    return _run(code, tests, limits, pinned)
 
 
 @cache
@@ -106,7 +58,7 @@ def _problem(bwrap: str | None, python: str | None) -> str | None:
     return None if outcome == "passed" else f"an empty program did not pass in it ({outcome})"
 
 
-def _run(code: str, tests: str, limits: Limits) -> Outcome:
+def _run(code: str, tests: str, limits: Limits, pinned: Sequence[str] = ()) -> Outcome:
     proof = secrets.token_hex(16)
     # The kernel exempts root from the limit on processes, even in a user namespace: its code runs as another user.
     user = secrets.choice(_SPARE_USERS) if os.geteuid() == 0 else None
@@ -118,7 +70,8 @@ def _run(code: str, tests: str, limits: Limits) -> Outcome:
         "RLIMIT_CORE": 0,
     }
     with tempfile.TemporaryFile() as job:
-        job.write(json.dumps({"code": code, "tests": tests, "limits": most, "proof": proof, "user": user}).encode())
+        given = {"code": code, "tests": tests, "pinned": pinned, "limits": most, "proof": proof, "user": user}
+        job.write(json.dumps(given).encode())
         job.seek(0)
         with subprocess.Popen(
             _command(limits, as_root=user is not None),
@@ -167,7 +120,8 @@ def _command(limits: Limits, as_root: bool) -> list[str]:
         command += ["--perms", "1777", "--size", str(limits.scratch_mb << 20), "--tmpfs", scratch]
     for folder in (*_SYSTEM_FOLDERS, *homes):
         command += ["--dir", str(Path(folder).parent), "--ro-bind-try", folder, folder]
-    return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp", python, "-IB", "-c", _HARNESS]
+    command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+    return [*command, python, "-IB", "-c", _HARNESS.read_text(encoding="utf-8")]
 
 
 @cache
