@@ -26,6 +26,13 @@ def private_cache(tmp_path_factory):
     os.environ["RAYTUNE_FT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def no_secrets_of_earlier_tests():
+    """Loading a job moves the secrets that it spells out into the environment."""
+    for name in [name for name in os.environ if name.startswith("RAYTUNE_FT_SECRET_")]:
+        del os.environ[name]
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """The folder of a tiny chat model."""

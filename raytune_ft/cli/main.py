@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from contextlib import suppress
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from raytune_ft.cli import export, jobs, models, project, report, rewards, rover, submit
 from raytune_ft.cli.output import err, say
 from raytune_ft.core.errors import InputError, Interrupted, RunError
+from raytune_ft.core.masking import masked
 
 # TRL imports the trackers wherever they are installed, used or not.
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
@@ -47,6 +49,9 @@ def main() -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:
         say(err, "error", "bold red", f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)
+    except Exception:  # a bug, perhaps in a plug-in, whose message can quote its secret
+        sys.stderr.write(masked(traceback.format_exc()))
         sys.exit(1)
     except Interrupted as stop:
         with suppress(OSError):  # after SIGHUP there may be no terminal

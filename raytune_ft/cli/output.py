@@ -4,12 +4,14 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
+
+from raytune_ft.core.masking import MaskingStream, mask_file, masked
 
 # No markup anywhere: brackets in a user's or a model's text are only text.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -27,7 +29,7 @@ def print_json(value: Any) -> None:
 
 
 def say(console: Console, label: str, style: str, message: str) -> None:
-    console.print(Text.assemble((f"{label}: ", style), harmless(message)), soft_wrap=True)
+    console.print(Text.assemble((f"{label}: ", style), harmless(masked(message))), soft_wrap=True)
 
 
 def warn(message: str) -> None:
@@ -45,7 +47,8 @@ def chatter_to(log: Path | None) -> Iterator[None]:
             console.file = kept[number]
             os.dup2(sink.fileno(), number)
     try:
-        yield
+        with redirect_stdout(MaskingStream(sys.stdout)), redirect_stderr(MaskingStream(sys.stderr)):
+            yield
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -53,3 +56,6 @@ def chatter_to(log: Path | None) -> Iterator[None]:
             os.dup2(kept[number].fileno(), number)
             console.file = None  # type: ignore[assignment]  # back to following sys.stdout and sys.stderr
             kept[number].close()
+        if log:
+            with suppress(OSError):
+                mask_file(log)  # for what child processes and compiled code wrote

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import signal
 import tempfile
@@ -73,6 +74,9 @@ def _send(profile: ClusterProfile, document: Document, order: Order, cluster: Pa
         say(err, "submitting", "dim", f"{submission.id} to {profile.address} ({size})")
         if submission.passed:
             say(err, "from your environment", "dim", ", ".join(submission.passed))
+        if submission.kept_back:
+            files = ", ".join(map(os.path.relpath, submission.kept_back))
+            say(err, "not uploaded", "yellow", f"{files}, for the secrets in them; --include a file itself to send it")
         if submission.job.sweep and order.command == "run":
             say(err, "note", "dim", "this runs the job's own settings; `submit --sweep` searches its `sweep:`")
         server.submit(submission)

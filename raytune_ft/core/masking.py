@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, TextIO
 from urllib.parse import quote, unquote
 
 from raytune_ft.core.credentials import is_secret_variable, swap_in_urls
@@ -41,6 +42,20 @@ def mask_file(file: Path) -> None:
             opened.write(b"*" * (end - start))
 
 
+class MaskingStream:
+    """Stands in for sys.stdout or sys.stderr, to which Ray also prints what its workers and actors do."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(masked(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class MaskingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return masked(super().format(record))
@@ -51,11 +66,16 @@ def _known(variables: Mapping[str, str]) -> dict[str, str]:
     found = {
         spelling: name
         for name in sorted(variables)
-        if name in _variables or name.startswith(VARIABLE_PREFIX) or is_secret_variable(name)
+        if name in _variables or name.startswith(VARIABLE_PREFIX) or _looks_secret(name, variables)
         for spelling in _spellings(variables[name].strip())
         if len(spelling) >= _SHORTEST_MASKED
     }
     return dict(sorted(found.items(), key=lambda secret: -len(secret[0])))
+
+
+def _looks_secret(name: str, variables: Mapping[str, str]) -> bool:
+    """Not another program's `DB_PASSWORD=default`, which would take a word out of every message."""
+    return is_secret_variable(name) and not re.fullmatch(r"[a-z]{,12}", variables[name])
 
 
 def _spellings(value: str) -> set[str]:

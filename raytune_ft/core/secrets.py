@@ -14,6 +14,7 @@ Keys = tuple[str, ...]
 Change = Callable[[Any, Keys], Any]
 REFERENCE = re.compile(r"(?<!\$)\$\{env:([^{}\s]+)\}")
 _REFERENCE_OR_ESCAPE = re.compile(rf"\$(\$\{{env:)|{REFERENCE.pattern}")
+_FOR_AN_ENVIRONMENT = ("url", "arguments")  # of a built-in one, which hands them on
 _NUMBER = "_AS_NUMBER"  # ends the name of a variable that took over a literal such as `password: 1234`
 
 
@@ -70,22 +71,19 @@ def with_references(value: Any) -> Any:
 
     Their values move into this process's environment, which a private Ray inherits and a cluster is given.
     """
-    return _mapped(value, lambda leaf, keys: as_references(leaf, keys) if is_option(value, keys) else leaf)
-
-
-def as_references(value: Any, at: Keys) -> Any:
-    """As `with_references`, for a value that is known to be a plug-in's option."""
 
     def refer(leaf: Any, keys: Keys) -> Any:
+        if not is_option(value, keys):
+            return leaf
         for _, name in references(leaf):
             mask_variable(name)
         return _with_literals_swapped(leaf, keys, lambda literal: _reference_to(literal, keys))
 
-    return _mapped(value, refer, at)
+    return _mapped(value, refer)
 
 
 def is_option(settings: Any, keys: Keys) -> bool:
-    """Whether the keys lead to something that is handed to a user's code: only there do references count."""
+    """Whether the keys lead to what is handed to a user's code or server: only there do references count."""
     if keys[:2] == ("sweep", "space") and len(keys) >= 5:  # its path, `choice` or `grid`, the value's place
         path = (*keys[2].split("."), *keys[5:])
         if _leads_to_option(settings, path):
@@ -110,7 +108,7 @@ def _leads_to_option(value: Any, keys: Keys) -> bool:
         if not isinstance(value, dict):
             return False
         use = value.get("use", value.get("kind"))
-        if isinstance(use, str) and key not in ("use", "kind", "from") and (":" in use or key == "arguments"):
+        if isinstance(use, str) and key not in ("use", "kind", "from") and (":" in use or key in _FOR_AN_ENVIRONMENT):
             return True
         value = value.get(key)
     return False

@@ -14,6 +14,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
+from raytune_ft.core.secrets import resolved
 from raytune_ft.envs.interface import Messages, Turn
 from raytune_ft.envs.replays import NotReproducible, Witness, prompt_digest
 from raytune_ft.envs.settings import BUILT_IN, EnvSpec
@@ -205,14 +206,18 @@ def _expert(environment: Any) -> str | None:
 
 
 def _make(spec: EnvSpec) -> Any:
+    options = spec.options
     if spec.use in BUILT_IN:
-        return BUILT_IN[spec.use](**spec.options)
+        options |= resolved({name: options[name] for name in ("url", "arguments") if name in options})
+        if url := options.get("url"):
+            options["url"] = url.rstrip("/")
+        return BUILT_IN[spec.use](**options)
     maker = plugins.load(spec.use)
     try:
-        inspect.signature(maker).bind(**spec.options)
+        inspect.signature(maker).bind(**options)
     except TypeError as error:
         raise InputError(f"{spec.use} can't be made with the options given: {error}") from error
     try:
-        return maker(**spec.options)
+        return maker(**options)
     except Exception as error:
         raise InputError(f"{spec.use} could not be made: {plugins.describe_failure(error)}") from error

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, ValidationInfo
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import did_you_mean
+from raytune_ft.core.secrets import resolved
 from raytune_ft.core.settings import Settings, error_at, job_folder
 
 
@@ -20,7 +21,9 @@ class Choice(Settings):
 
     @property
     def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        """A plug-in's come with their secrets resolved: they are for calling it, and never for a record."""
+        options = dict(self.model_extra or {})
+        return resolved(options) if plugins.is_plugin(self.use) else options
 
     @classmethod
     def _complete(cls, given: Any, built_in: Mapping[str, type[Settings]], info: ValidationInfo) -> Any:

@@ -1,5 +1,6 @@
 """What the clients of environments on a server share: the address, the connection and bounded retries."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import cache
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 from raytune_ft.core.errors import RunError
+from raytune_ft.core.network import is_loopback
+from raytune_ft.core.secrets import references, revealed
 
 if TYPE_CHECKING:
     import httpx
@@ -21,12 +24,14 @@ class WorthRetrying(Exception):
 
 
 def server_url(url: str) -> str:
-    """For a settings validator."""
-    parts = urlsplit(url)
+    """For a settings validator. References stay in it, and one that is unset here is judged where it is set."""
+    if any(not os.environ.get(name) for _, name in references(url)):
+        return url
+    parts = urlsplit(revealed(url))
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
         raise ValueError("should look like http://host:port")
     if parts.username is not None:
-        raise ValueError("should hold no password, since it is written to the run's folder")
+        raise ValueError("should hold no password, since the client sends none")
     return url.rstrip("/")
 
 
@@ -51,5 +56,4 @@ def http_client(url: str, timeout: float) -> "httpx.Client":
     """One per server and process, so that episodes share its connections. No proxy can reach our loopback."""
     import httpx
 
-    local = httpx.URL(url).host in ("localhost", "127.0.0.1", "::1")
-    return httpx.Client(base_url=url, timeout=timeout, trust_env=not local)
+    return httpx.Client(base_url=url, timeout=timeout, trust_env=not is_loopback(url))

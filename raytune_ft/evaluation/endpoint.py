@@ -8,12 +8,14 @@ import urllib.request
 from functools import partial
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.network import is_encrypted_or_local, is_loopback
 from raytune_ft.core.threads import map_at_once
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "RAYTUNE_FT_ENDPOINT_KEY"
+_OPENAI_HOST, _OPENAI_VARIABLE = "api.openai.com", "OPENAI_API_KEY"
 _PASSING_TROUBLE = {408, 429, 500, 502, 503, 504}
 _LONGEST_WAIT_SECONDS = 60
 
@@ -24,7 +26,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class EndpointAnswerer:
-    """Greedy. The key, if one is needed, comes from OPENAI_API_KEY."""
+    """Greedy. The key, if one is needed, comes from RAYTUNE_FT_ENDPOINT_KEY or, for OpenAI alone, OPENAI_API_KEY."""
 
     def __init__(
         self, url: str, model: str, *, timeout: float = 120, retries: int = 4, backoff: float = 1, concurrency: int = 8
@@ -34,14 +36,14 @@ class EndpointAnswerer:
             usable = address.scheme in ("http", "https") and address.hostname and address.port != 0
         except ValueError:
             usable = False
-        if not usable or address.username or address.query:
+        if not usable or address.username is not None or address.query:
             raise InputError(f"an endpoint looks like http://HOST:PORT/v1, with any key in {KEY_VARIABLE}")
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._url, self._model = f"{address.scheme}://{address.netloc}{path}", model
         self._timeout, self._retries, self._backoff, self._concurrency = timeout, retries, backoff, concurrency
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        local = address.hostname in ("localhost", "127.0.0.1", "::1")
-        self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({} if local else None))
+        self._variable, self._key = _key_for(address)
+        proxies = urllib.request.ProxyHandler({} if is_loopback(url) else None)
+        self._opener = urllib.request.build_opener(_NoRedirects, proxies)
 
     def __call__(self, prompts: list[Any], max_new_tokens: int) -> list[str]:
         answer = partial(self._answer, max_new_tokens=max_new_tokens)
@@ -70,7 +72,11 @@ class EndpointAnswerer:
                 with error:
                     cause = f"status {error.code}: {self._excerpt(error.read())}"
                 if error.code not in _PASSING_TROUBLE:
-                    hint = f"; check {KEY_VARIABLE}" if error.code in (401, 403) else ""
+                    hint = (
+                        f"; {'check' if self._key else 'put its key in'} {self._variable}"
+                        if error.code in (401, 403)
+                        else ""
+                    )
                     raise InputError(f"{self._url} refused model '{self._model}' with {cause}{hint}") from None
                 if (asked := error.headers.get("Retry-After", "")).isdecimal():
                     wait = max(wait, int(asked))
@@ -83,3 +89,17 @@ class EndpointAnswerer:
     def _excerpt(self, body: bytes) -> str:
         text = " ".join(body.decode(errors="replace").split())
         return (text.replace(self._key, "…") if self._key else text)[:300]
+
+
+def _key_for(address: SplitResult) -> tuple[str, str]:
+    """The variable that is meant for this server, and its value."""
+    variable = _OPENAI_VARIABLE if address.hostname == _OPENAI_HOST else KEY_VARIABLE
+    key = os.environ.get(variable, "").strip()
+    if key and not is_encrypted_or_local(address.geturl()):
+        raise InputError(
+            f"{variable} is set, and plain HTTP would show it to the network. Use https://{address.netloc}, "
+            f"forward the server's port to 127.0.0.1, or unset {variable} if the server needs no key."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{variable} holds a line break or another character that no key has")
+    return variable, key

@@ -1,11 +1,14 @@
 """The one archive that a submitted job travels in: this package, the job, and the files that it names."""
 
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from raytune_ft.core.credentials import is_credential
 from raytune_ft.core.errors import InputError
-from raytune_ft.launch.job_files import Files, JobFiles, all_files
+from raytune_ft.core.masking import masked
+from raytune_ft.launch.job_files import Files, JobFiles, all_files, included_files, spells_out_secrets
 from raytune_ft.models.origin import installed_version
 from raytune_ft.pipeline.document import Document, to_yaml
 
@@ -15,13 +18,17 @@ _CHUNK = 1 << 20
 _LARGEST_NAMED = 5
 
 
-def write_archive(target: Path, files: JobFiles, include: Sequence[Path] = ()) -> str:
-    """Returns the job file's path in it. The same content gives the same bytes, which Ray then uploads only once."""
-    named = dict(files.named)
+def write_archive(target: Path, files: JobFiles, include: Sequence[Path] = ()) -> tuple[str, list[Path]]:
+    """Returns the job file's path in it, and the files of included folders that were kept back for their secrets.
+
+    The same content gives the same bytes, which Ray then uploads only once.
+    """
+    named, kept_back = dict(files.named), []
     for path in include:
         if not path.exists():
             raise InputError(f"--include {path}: no such file or folder")
-        named[str(path)] = all_files(path.resolve())
+        named[str(path)], secret = included_files(path.resolve())
+        kept_back += secret
     job_file, job_text = _job_file(files.document)
     entries = {_copy_of(place): source for some in named.values() for place, source in some.items()}
     entries |= _package() | {_copy_of(job_file): job_text}
@@ -35,7 +42,7 @@ def write_archive(target: Path, files: JobFiles, include: Sequence[Path] = ()) -
                         packed.write(chunk)
                         _require_fit(output.tell(), named)  # long before a large model is packed whole
         _require_fit(output.tell(), named)
-    return _copy_of(job_file)
+    return _copy_of(job_file), [file for file in kept_back if _copy_of(file) not in entries]
 
 
 def _copy_of(path: Path) -> str:
@@ -46,9 +53,18 @@ def _copy_of(path: Path) -> str:
 def _job_file(document: Document) -> tuple[Path, bytes]:
     """As it was written where that will do, so that an error on the cluster names a line that the user has."""
     file = document.folder.resolve() / document.file.name
-    if {"name": file.stem} | Document.read(document.file).values == document.values:
-        return file, document.file.read_bytes()
+    written, text = Document.read(document.file), document.file.read_bytes()
+    is_unchanged = {"name": file.stem} | written.values == document.values
+    if is_unchanged and not spells_out_secrets(written) and not _comments_hold_secrets(text):
+        return file, text
     return file.with_suffix(".submitted.yaml"), to_yaml(document.values).encode()
+
+
+def _comments_hold_secrets(text: bytes) -> bool:
+    """As a setting that was commented out can."""
+    comments = "\n".join(re.findall(r"#.*", text.replace(b"\0", b"").decode(errors="replace")))
+    settings = re.findall(r"""([\w-]+)[:=] *(?=["']?([^\s,}"']+))""", comments)
+    return masked(comments) != comments or any(is_credential(name, value) for name, value in settings)
 
 
 def _package() -> dict[str, Path | bytes]:

@@ -4,6 +4,7 @@ import ast
 import glob
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,9 +15,13 @@ from pydantic import BaseModel
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import read_json
+from raytune_ft.core.masking import VARIABLE_PREFIX
+from raytune_ft.core.secrets import references, with_references
 from raytune_ft.data.sources import Source
+from raytune_ft.launch.variables import STAND_IN
 from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, model_files
-from raytune_ft.models.origin import ORIGIN_FILE, read_origin
+from raytune_ft.models.origin import ORIGIN_FILE
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.document import Document, Keys
 from raytune_ft.pipeline.job import Job, override
@@ -24,7 +29,11 @@ from raytune_ft.pipeline.job import Job, override
 Files = dict[Path, Path | bytes]  # where each belongs, and the file to read or its content
 _PROGRAMS = ("llama_cpp", "converter")  # installed on the nodes
 _MAY_BE_ON_THE_HUB = ("model", "teacher", "path", "tokenizer", "data", "validation")
-_STAND_IN = "on-the/cluster"  # passes for a hub name, so that the rest of the job can be checked
+_CREDENTIAL_FILE = re.compile(
+    r".*\.(env|pem|key|p12|pfx)|id_(rsa|ecdsa|ed25519)|kubeconfig|(stored_)?tokens?"
+    r"|(.*[-_.])?(credentials?|secrets?|service[-_]account)([-_][\w-]*)?(\.(json|ya?ml|toml|ini|txt))?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,39 @@ def all_files(path: Path) -> Files:
     }
 
 
+def included_files(path: Path) -> tuple[Files, list[Path]]:
+    """Also returns the files of a folder that stay here, since they hold secrets. A file that is named is sent."""
+    files = all_files(path)
+    kept_back = [] if path.is_file() else sorted(filter(_holds_secrets, files))
+    return {place: source for place, source in files.items() if place not in kept_back}, kept_back
+
+
+def swept_jobs(document: Document, shared: Sequence[PurePosixPath] = ()) -> list[Job]:
+    """The job with each value that its sweep lists: they can name other models, data and secrets."""
+    checked, jobs = _with_stand_ins(document, shared), []
+    for keys in dict.fromkeys(keys[:5] for keys, _ in _texts(checked.values) if _is_swept(keys)):
+        with suppress(InputError):  # the sweep's own check reports it
+            jobs.append(override(checked, tuple(keys[2].split(".")), checked.get(keys), "").parse(Job))
+    return jobs
+
+
+def _holds_secrets(file: Path) -> bool:
+    """By its name, or as a job file or a model's origin does that spells one out."""
+    if file.suffix in (".yaml", ".yml") or file.name == ORIGIN_FILE:
+        with suppress(InputError):
+            if spells_out_secrets(Document.read(file)):
+                return True
+    return bool(_CREDENTIAL_FILE.fullmatch(file.name))
+
+
+def spells_out_secrets(document: Document) -> bool:
+    """Whether its file does: a reference that stands in the values and not in the file was made from a literal."""
+    text = document.file.read_bytes()
+    return any(
+        name.startswith(VARIABLE_PREFIX) and name.encode() not in text for _, name in references(document.values)
+    )
+
+
 def _texts(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
     if isinstance(value, str):
         if (keys[0] != "sweep" or _is_swept(keys)) and keys[-1] not in _PROGRAMS:
@@ -92,7 +134,7 @@ def _with_stand_ins(document: Document, shared: Sequence[PurePosixPath]) -> Docu
         setting = (*keys[2].split("."), *keys[5:]) if _is_swept(keys) else keys
         name = [key for key in setting if not key.isdecimal()][-1:]
         if _is_in(Path(text), shared) and set(name) & set(_MAY_BE_ON_THE_HUB):
-            document = document.with_value(keys, _STAND_IN, document.where(keys))
+            document = document.with_value(keys, STAND_IN, document.where(keys))
     return document
 
 
@@ -144,12 +186,15 @@ def _sources(value: Any) -> Iterator[Source]:
 def _model_files(folder: Path, shared: Sequence[PurePosixPath]) -> Files:
     files: Files = {file: file for file in model_files(folder)}
     files |= all_files(folder / "additional_chat_templates")
+    stored = read_json(folder / ORIGIN_FILE) or {}
+    if (origin := with_references(stored)) != stored:  # an older one can spell out a plug-in's secret
+        files[folder / ORIGIN_FILE] = json.dumps(origin).encode()
     if not (folder / ADAPTER_CONFIG).is_file():
         return files
     base = adapter_base(ModelSpec(path=str(folder)))
     if base is None or base.folder is None or _is_in(base.folder, shared):
         return files
-    origin, nearby = read_origin(folder), os.path.relpath(base.folder, folder)
+    nearby = os.path.relpath(base.folder, folder)
     if origin.get("base_nearby") != nearby:  # the adapter names its base by a path that the cluster lacks
         files[folder / ORIGIN_FILE] = json.dumps(origin | {"base_nearby": nearby}).encode()
     return files | _model_files(base.folder, shared)

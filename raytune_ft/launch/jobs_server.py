@@ -16,8 +16,8 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.masking import masked
 from raytune_ft.launch.submission import Submission
-from raytune_ft.launch.variables import masked
 
 _NAME_KEY = "raytune_ft_job"
 _TIMEOUTS = (10, 120)  # seconds to connect, and to answer

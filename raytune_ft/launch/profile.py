@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from raytune_ft.core.credentials import is_secret_variable
 from raytune_ft.core.settings import Settings, error_at, job_folder
-from raytune_ft.launch.variables import is_secret
 from raytune_ft.pipeline.document import Document
 from raytune_ft.pipeline.job import Resources, override, read_job, with_overrides
 
@@ -32,7 +32,7 @@ class RuntimeEnvironment(Settings):
     @field_validator("env_vars")
     @classmethod
     def _no_secrets(cls, given: dict[str, str]) -> dict[str, str]:
-        for name in filter(is_secret, given):
+        for name in filter(is_secret_variable, given):
             raise error_at(name, "looks like a secret; set it in your shell, and list its name under `pass_env`")
         return given
 
@@ -53,7 +53,7 @@ class ClusterProfile(Settings):
     storage: str | None = Field(None, min_length=1)
     resources: Resources = Resources()
     runtime_env: RuntimeEnvironment = RuntimeEnvironment()
-    pass_env: list[str] | None = None  # None: those of the hub's, the trackers' and the storage's that are set
+    pass_env: list[str] | None = None  # None: those that the job needs
     shared_paths: list[str] = Field(default_factory=list)  # folders that every node has, so nothing in them is uploaded
     stop_seconds: PositiveInt = 600
 

@@ -9,13 +9,15 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.launch.variables import variables_for
+from raytune_ft.launch.variables import needed_variables, spelled_out_secrets
+from raytune_ft.pipeline.job import Job
 
 _FOR_EVERY_PROCESS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -49,8 +51,8 @@ _token = secrets.token_hex(32)  # Ray reads the token once in a process; given n
 class Runtime:
     """Entering starts a private Ray in the background, so that the data can be checked meanwhile."""
 
-    def __init__(self, log: Path, results: str = "") -> None:
-        self._log, self._results = log, results
+    def __init__(self, log: Path, results: str = "", jobs: Sequence[Job] = ()) -> None:
+        self._log, self._results, self._jobs = log, results, jobs
         self._address = os.environ.get("RAY_ADDRESS")
         self._host: subprocess.Popen[str] | None = None
         self._replaced: dict[str, str | None] = {}
@@ -86,7 +88,7 @@ class Runtime:
             ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
         try:
             with handlers_kept():
-                environment = None if self.is_private else _for_other_nodes(self._results)
+                environment = None if self.is_private else _for_other_nodes(self._jobs, self._results)
                 ray.init(address=address, logging_level=logging.WARNING, runtime_env=environment)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"can't join the Ray cluster at {address} (RAY_ADDRESS): {error}") from error
@@ -149,10 +151,11 @@ def _require_joinable(address: str) -> None:
             raise InputError(f"can't join the Ray cluster at {address} (RAY_ADDRESS): {cause}") from None
 
 
-def _for_other_nodes(results: str) -> dict[str, Any]:
+def _for_other_nodes(jobs: Sequence[Job], results: str) -> dict[str, Any]:
     """A cluster's workers don't inherit the driver's environment. A Ray job's have been given the job's already."""
     variables = {name: os.environ[name] for name in _FOR_EVERY_PROCESS}
     if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
         given = json.loads(job)["runtime_env"].get("env_vars") or {}
+        variables |= spelled_out_secrets(jobs)  # only this process has them
         return {"env_vars": {name: value for name, value in variables.items() if name not in given}}
-    return {"env_vars": variables | variables_for(results)}
+    return {"env_vars": variables | needed_variables(jobs, results)}

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from raytune_ft.core.credentials import is_secret_variable
 from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.network import is_encrypted_or_local
 from raytune_ft.launch.archive import write_archive
-from raytune_ft.launch.job_files import find_files
+from raytune_ft.launch.job_files import find_files, swept_jobs
 from raytune_ft.launch.profile import ClusterProfile
-from raytune_ft.launch.variables import set_among, usual_variables
+from raytune_ft.launch.variables import needed_variables, referenced_variables, set_among, spelled_out_secrets
 from raytune_ft.pipeline.document import Document
 from raytune_ft.pipeline.job import Job
 
@@ -36,6 +38,7 @@ class Submission:
     entrypoint: str
     runtime_env: dict[str, Any]
     passed: tuple[str, ...]  # the variables that come from the user's shell
+    kept_back: tuple[Path, ...]  # the files of included folders that hold secrets
 
     def __repr__(self) -> str:
         return f"Submission({self.id})"  # the rest holds tokens
@@ -49,8 +52,9 @@ def prepare(document: Document, profile: ClusterProfile, order: Order, archive: 
         raise InputError(f"{document.file} has no `sweep:` section")
     if order.stage and order.stage not in job.stages:
         raise InputError(f"the job has no stage '{order.stage}'; {did_you_mean(order.stage, job.stages)}")
-    passed = _passed_variables(profile, job, _results(profile, order))
-    job_file = write_archive(archive, files, order.include)
+    jobs = [job, *(swept_jobs(document, profile.shared_folders) if order.command == "sweep" else ())]
+    passed = _passed_variables(profile, jobs, _results(profile, order))
+    job_file, kept_back = write_archive(archive, files, order.include)
     flags = [f"--{flag}={value}" for flag, value in (("out", order.out), ("stage", order.stage)) if value]
     ours = {"RAY_JOB_STOP_WAIT_TIME_S": str(profile.stop_seconds), "COLUMNS": str(columns)}
     environment = {"working_dir": str(archive), "env_vars": ours | passed | profile.variables}
@@ -62,6 +66,7 @@ def prepare(document: Document, profile: ClusterProfile, order: Order, archive: 
         entrypoint=shlex.join(["exec", "python", "-m", "raytune_ft", order.command, job_file, *flags]),
         runtime_env=profile.runtime_env.model_dump(exclude_none=True) | environment,
         passed=tuple(name for name in passed if name not in profile.variables),
+        kept_back=tuple(kept_back),
     )
 
 
@@ -76,9 +81,26 @@ def _results(profile: ClusterProfile, order: Order) -> str:
     )
 
 
-def _passed_variables(profile: ClusterProfile, job: Job, results: str) -> dict[str, str]:
+def _passed_variables(profile: ClusterProfile, jobs: Sequence[Job], results: str) -> dict[str, str]:
     if profile.pass_env is None:
-        return usual_variables(job, results)
+        return _needed_variables(profile, jobs, results)
     if missing := [name for name in profile.pass_env if not os.environ.get(name)]:
         raise InputError(f"the profile's pass_env lists {', '.join(missing)}, but your shell has no value for that")
-    return set_among(profile.pass_env)
+    return set_among(profile.pass_env) | spelled_out_secrets(jobs)
+
+
+def _needed_variables(profile: ClusterProfile, jobs: Sequence[Job], results: str) -> dict[str, str]:
+    needed, referenced = needed_variables(jobs, results), referenced_variables(jobs)
+    if missing := [name for name in referenced if name not in needed | profile.variables]:
+        raise InputError(
+            f"the job needs the environment variable {', '.join(missing)}, which your shell doesn't have. Set it or, "
+            f"if the nodes have it, say in the profile what is to follow the job: `pass_env: [{', '.join(needed)}]`"
+        )
+    exposed = [name for name in needed if is_secret_variable(name) or name in referenced]
+    if exposed and not is_encrypted_or_local(profile.address):
+        listed = ", ".join(name for name in needed if name not in spelled_out_secrets(jobs))
+        raise InputError(
+            f"plain HTTP to {profile.address} would show {', '.join(exposed)} to the network. Forward the port to "
+            f"127.0.0.1 or use HTTPS. If you trust that network, write `pass_env: [{listed}]` in the profile."
+        )
+    return needed

@@ -1,46 +1,100 @@
-"""Which of the user's environment variables follow a job to a cluster, and which of them are secrets."""
+"""Which of the user's environment variables follow a job to a cluster: those that it needs."""
 
 import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
 
+from pydantic import BaseModel
+
+from raytune_ft.core.credentials import is_secret_variable
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.masking import VARIABLE_PREFIX
+from raytune_ft.core.secrets import is_option, references
+from raytune_ft.data.sources import HUB, Source
+from raytune_ft.models.identity import adapter_base
+from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.job import Job
+from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.stages.export import ExportStage
 from raytune_ft.stages.training.stage import TrainingStage
 
-_HUB = ("HF_TOKEN", "HF_ENDPOINT")
+STAND_IN = "on-the/cluster"  # passes for a hub name, so that a job can be checked without what only the nodes have
 _TRACKERS = {"wandb": "WANDB_", "mlflow": "MLFLOW_", "comet_ml": "COMET_"}
 _S3 = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
 )
 _LOCAL_PLACES = ("_DIR", "_PATH", "_DIRECTORY")
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY)$|^AWS_ACCESS_KEY_ID$", re.IGNORECASE)
-_SHORTEST_MASKED = 6  # a shorter value would blank out ordinary words and figures
+_LOOK_UP_SECONDS = 10
 
 
-def is_secret(name: str) -> bool:
-    return _SECRET.search(name) is not None
+def needed_variables(jobs: Sequence[Job], results: str) -> dict[str, str]:
+    """Those that are set, of the hub's, the trackers', the storage's and those that the jobs refer to."""
+    token = ["HF_TOKEN"] if os.environ.get("HF_TOKEN") and _need_hub_token(jobs) else []
+    storage = _S3 if results.startswith("s3://") else ()
+    return set_among([*token, "HF_ENDPOINT", *_of_trackers(jobs), *storage, *referenced_variables(jobs)])
 
 
-def usual_variables(job: Job, results: str) -> dict[str, str]:
-    """Those that are set, of the hub's, the job's trackers' and its storage's."""
-    asked = [stage.train.get("report_to", []) for stage in job.stages.values() if isinstance(stage, TrainingStage)]
-    trackers = {name for some in asked for name in ([some] if isinstance(some, str) else some)}
-    return variables_for(results, _TRACKERS if "all" in trackers else trackers)
+def referenced_variables(jobs: Sequence[Job]) -> list[str]:
+    dumps = [job.model_dump(mode="json", by_alias=True, exclude={"sweep"}) for job in jobs]
+    return sorted({name for dump in dumps for keys, name in references(dump) if is_option(dump, keys)})
 
 
-def variables_for(results: str, trackers: Iterable[str] = _TRACKERS) -> dict[str, str]:
-    prefixes = tuple(_TRACKERS[name] for name in trackers if name in _TRACKERS)
-    theirs = [name for name in sorted(os.environ) if name.startswith(prefixes) and not name.endswith(_LOCAL_PLACES)]
-    return set_among([*_HUB, *theirs, *(_S3 if results.startswith("s3://") else ())])
+def spelled_out_secrets(jobs: Sequence[Job]) -> dict[str, str]:
+    """The variables that took over the secrets in a job file."""
+    return set_among(name for name in referenced_variables(jobs) if name.startswith(VARIABLE_PREFIX))
 
 
 def set_among(names: Iterable[str]) -> dict[str, str]:
     return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
-def masked(text: str, variables: Mapping[str, str]) -> str:
-    secrets = [(name, value) for name, value in variables.items() if is_secret(name) and len(value) >= _SHORTEST_MASKED]
-    for name, value in sorted(secrets, key=lambda secret: -len(secret[1])):
-        text = text.replace(value, f"<{name}>")
-    return text
+def _of_trackers(jobs: Sequence[Job]) -> list[str]:
+    stages = [stage for job in jobs for stage in job.stages.values() if isinstance(stage, TrainingStage)]
+    asked = [stage.train.get("report_to", []) for stage in stages]
+    trackers = {name for some in asked for name in ([some] if isinstance(some, str) else some)}
+    prefixes = tuple(prefix for name, prefix in _TRACKERS.items() if trackers & {name, "all"})
+    names = [name for name in sorted(os.environ) if name.startswith(prefixes) and not name.endswith(_LOCAL_PLACES)]
+    if os.environ.get("WANDB_MODE") in ("offline", "disabled"):
+        return [name for name in names if not (name.startswith("WANDB_") and is_secret_variable(name))]
+    return names
+
+
+def _need_hub_token(jobs: Sequence[Job]) -> bool:
+    if any(isinstance(stage, ExportStage) and stage.push for job in jobs for stage in job.stages.values()):
+        return True
+    is_public = cache(_is_public)
+    return not all(name == STAND_IN or is_public(kind, name) for kind, name in _repositories(jobs))
+
+
+def _repositories(value: Any) -> Iterator[tuple[str, str]]:
+    """The type and name of all that the settings take from the hub."""
+    if isinstance(value, Source):
+        if value.on_hub:
+            yield "dataset", value.path.removeprefix(HUB)
+    elif isinstance(value, ModelSpec):
+        yield from (("model", name) for name in (value.path, value.tokenizer) if name and not Path(name).is_absolute())
+        if value.path != STAND_IN:
+            with suppress(InputError):  # what can't be read is reported when the job is checked
+                yield from _repositories(adapter_base(value))
+    elif isinstance(value, RewardSpec):
+        yield from _repositories(value.built_in())
+    elif isinstance(value, BaseModel | dict):
+        yield from _repositories(list(dict(value).values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _repositories(item)
+
+
+def _is_public(kind: str, name: str) -> bool:
+    """Asked without the token. A hub that doesn't answer can't show that the job does without it."""
+    from huggingface_hub import HfApi
+
+    try:
+        info = HfApi().repo_info(name, repo_type=kind, token=False, timeout=_LOOK_UP_SECONDS)
+    except Exception:
+        return False
+    return not (info.private or getattr(info, "gated", False))

@@ -1,15 +1,18 @@
 """Checks a job's stages and their data, without Ray or model weights."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.masking import VARIABLE_PREFIX
 from raytune_ft.core.pools import InProcessPool
+from raytune_ft.core.secrets import is_option, references
 from raytune_ft.envs.service import Simulators
 from raytune_ft.models.devices import Device
 from raytune_ft.pipeline.job import Job
 from raytune_ft.rewards.service import Scorers
-from raytune_ft.stages.base import StageContext, StageTask
+from raytune_ft.stages.base import Stage, StageContext, StageTask
 
 
 def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = True) -> dict[str, dict[str, Any]]:
@@ -21,7 +24,25 @@ def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = T
         stage = job.stages[name]
         context = StageContext(task, simulators, scorers, device, will_run=will_run)
         try:
+            spelled_out = _check_secrets(stage)
             reports[name] = {"kind": stage.kind} | stage.check(context)
+            if spelled_out:
+                reports[name]["warnings"] = [*reports[name].get("warnings", ()), *spelled_out]
         except InputError as error:
             raise InputError(f"stage {name}: {error}") from error
     return reports
+
+
+def _check_secrets(stage: Stage) -> list[str]:
+    """Raises InputError for a variable that is unset. Returns a warning for each secret that the job spells out."""
+    settings, warnings = stage.model_dump(mode="json", by_alias=True), []
+    for keys, variable in references(settings):
+        path = ".".join(keys)
+        if is_option(settings, keys) and not os.environ.get(variable):
+            raise InputError(f"{path} needs the environment variable {variable}, which is not set")
+        if variable.startswith(VARIABLE_PREFIX):
+            warnings.append(
+                f"{path} is taken for a secret, so it is not recorded, and changing it retrains nothing. "
+                'Keep it out of the job file too: write "${env:NAME}", and set that variable'
+            )
+    return list(dict.fromkeys(warnings))

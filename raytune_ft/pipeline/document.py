@@ -11,6 +11,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from raytune_ft.core.errors import InputError, first_line
+from raytune_ft.core.masking import PLACEHOLDER
+from raytune_ft.core.secrets import REFERENCE, is_option, leaves, with_references, without_secrets
 
 Keys = tuple[str, ...]
 Model = TypeVar("Model", bound=BaseModel)
@@ -57,6 +59,10 @@ class Document:
     values: dict[str, Any]
     sources: dict[Keys, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # Here, so that no job, trial or archive is ever made from a secret that is spelled out.
+        object.__setattr__(self, "values", with_references(self.values))
+
     @classmethod
     def read(cls, file: Path) -> "Document":
         try:
@@ -77,7 +83,7 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             began = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
-            raise InputError(f"{file}, line {line}: not valid YAML: {error.problem}{began}") from None
+            raise InputError(f"{file}, line {line}: not valid YAML: {_yaml_problem(error, text)}{began}") from None
         except (yaml.YAMLError, ValueError) as error:
             raise InputError(f"{file}: not valid YAML text (UTF-8 or UTF-16): {first_line(error)}") from None
 
@@ -125,6 +131,12 @@ class Document:
         return self.sources.get(known, str(self.file))
 
     def parse(self, model: type[Model]) -> Model:
+        for keys, value in leaves(self.values):
+            if isinstance(value, str) and REFERENCE.fullmatch(value) and not is_option(self.values, keys):
+                raise InputError(
+                    f"{self.where(keys)}: {'.'.join(keys)}: {value} is read only in the options of a plug-in or an "
+                    "environment's `url` and `arguments`; write the value here, or give it as an override"
+                )
         try:
             return model.model_validate(self.values, context={"folder": self.folder})
         except ValidationError as error:
@@ -135,12 +147,14 @@ class Document:
     def _describe(self, problem: Any) -> str:
         keys = (*problem["loc"], *problem.get("ctx", {}).get("below", ()))
         message = problem["msg"].removeprefix("Value error, ")
+        name = str(keys[-1]) if keys else ""
+        given = without_secrets({name: problem["input"]})[name]
         if problem["type"] == "missing":
             message = "is required"
         elif problem["type"] in ("model_type", "dict_type"):
-            message = f"should be a mapping, not {problem['input']!r:.60}"
+            message = f"should be a mapping, not {given!r:.60}"
         elif message.startswith("Input should"):
-            message = f"{message.removeprefix('Input ').split(', unable to')[0]}, not {problem['input']!r:.60}"
+            message = f"{message.removeprefix('Input ').split(', unable to')[0]}, not {given!r:.60}"
         return ": ".join(filter(None, (self.where(keys), ".".join(map(str, keys)), message)))
 
 
@@ -148,19 +162,38 @@ def parse_override(text: str) -> tuple[Keys, Any]:
     """`stages.warmup.train.max_steps=8` as its keys and its value, which is read as YAML."""
     path, equals, value = text.partition("=")
     if not equals or not all(keys := tuple(path.strip().split("."))):
-        raise InputError(f"override '{text}' should look like stages.NAME.train.learning_rate=1e-4")
+        raise InputError(f"override '{shown_override(text)}' should look like stages.NAME.train.learning_rate=1e-4")
     try:
         return keys, yaml.load(value, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = getattr(error, "problem", None) or error
-        raise InputError(f"override '{text}': the value is not valid YAML: {cause}") from None
+        cause = _yaml_problem(error, value.encode(errors="replace"))
+        raise InputError(f"override '{shown_override(text)}': the value is not valid YAML: {cause}") from None
+
+
+def shown_override(text: str) -> str:
+    """For messages: as it was typed, but for the values of secrets."""
+    for found in re.finditer(r"""([\w-]+)["']?\s*[=:]\s*(?=["']?([^,{}\[\]"']+))""", text):
+        if without_secrets({found[1]: found[2]})[found[1]] == PLACEHOLDER and not text.startswith(
+            "{env:", found.end(2)
+        ):
+            return text[: found.end()] + PLACEHOLDER
+    return text
+
+
+def _yaml_problem(error: Exception, text: bytes) -> str:
+    problem = str(getattr(error, "problem", None) or error)
+    if problem.endswith("but got '{'") and b"${env:" in text:
+        return 'within braces or brackets a reference needs quotes: "${env:NAME}"'
+    if problem.startswith(("found undefined alias", "could not determine a constructor")):  # they quote the value
+        return "a value that starts with * or ! needs quotes, unless it is the alias of an anchor above"
+    return problem
 
 
 def parse_arguments(model: type[Model], flag: str, values: dict[str, Any], overrides: Sequence[str]) -> Model:
     """Settings given on the command line alone. Relative paths start at the working directory."""
     document = Document(Path(flag), values)
     for text in overrides:
-        document = document.with_value(*parse_override(text), source=f"'{text}'")
+        document = document.with_value(*parse_override(text), source=f"'{shown_override(text)}'")
     return document.parse(model)
 
 

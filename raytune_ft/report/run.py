@@ -10,6 +10,7 @@ import numpy as np
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
+from raytune_ft.core.masking import masked
 from raytune_ft.pipeline.document import Document
 from raytune_ft.pipeline.status import sweep_status
 from raytune_ft.pipeline.store import RunStore
@@ -88,6 +89,8 @@ def read_run(folder: Path, alive: bool | None = None) -> Run:
         run.stages[name] = _read_stage(run, name, planned, settings, store.stage_folder(name, planned["key"]))
     if ledger := Ledger.current(store.path):
         run.sweep = sweep_status(store, ledger, run.alive)
+        for trial in run.sweep["trials"]:
+            trial["note"] = trial["note"] and masked(trial["note"])
     return run
 
 
@@ -98,6 +101,8 @@ def _read_stage(
     if result := read_json(result_file):  # not `folder.result()`, which insists on the model's files
         check_format(result, result_file)
     facts = result or folder.progress()
+    if error := facts.get("error"):  # an older run's can quote a secret, which reading its job file has made known
+        facts["error"] = masked(error)
     state = "done" if result else facts.get("state", "pending")
     places = result["files"] if result else {}
     rows = run.unless_damaged(read_json, folder.row_figures(result.get("steps", 0))) if result else None

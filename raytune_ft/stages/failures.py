@@ -2,6 +2,7 @@
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import NO_ROOM
+from raytune_ft.core.masking import masked
 from raytune_ft.core.plugins import describe_failure
 
 MEMORY_ADVICE = (
@@ -21,7 +22,7 @@ def explain(error: BaseException) -> str:
         return f"it ran out of memory. {MEMORY_ADVICE}"
     if getattr(error, "errno", None) in NO_ROOM or any(sign in text for sign in _DISK_FULL):
         return "the disk is full. Earlier checkpoints are intact: make room, then run the same command."
-    return describe_failure(error)
+    return masked(describe_failure(error))
 
 
 def is_lost_peer(error: BaseException) -> bool:

@@ -4,10 +4,13 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.secrets import leaves, require_set, revealed
 from raytune_ft.core.settings import error_at
-from raytune_ft.stages.base import Stage
+from raytune_ft.stages.base import Stage, StageContext
 
 KINDS = ("cpt", "sft", "mcq", "grpo", "dpo", "orpo", "export")
 
@@ -24,7 +27,10 @@ def parse_stage(given: Any, folder: Path | None = None) -> Stage:
         stage_class = class_of(kind)
     except (ValueError, InputError) as error:
         raise error_at("kind", str(error)) from None
-    return stage_class.model_validate(given | {"kind": kind}, context={"folder": folder})
+    given = given | {"kind": kind}
+    if plugins.is_plugin(kind) and any(isinstance(leaf, str) and "${env:" in leaf for _, leaf in leaves(given)):
+        stage_class, given = _keeping_references(stage_class, given), revealed(given)
+    return stage_class.model_validate(given, context={"folder": folder})
 
 
 def class_of(kind: str) -> type[Stage]:
@@ -36,3 +42,29 @@ def class_of(kind: str) -> type[Stage]:
     if not (isinstance(found, type) and issubclass(found, Stage)):
         raise ValueError(f"{kind} is not a subclass of raytune_ft.Stage")
     return found
+
+
+def _keeping_references(stage_class: type[Stage], written: dict[str, Any]) -> type[Stage]:
+    """A user's stage is its own settings. So its validators and methods get the secrets, and its dumps don't."""
+
+    class Referring(stage_class):  # type: ignore[valid-type,misc]
+        @model_serializer(mode="wrap")
+        def _with_references(self, dump: SerializerFunctionWrapHandler) -> Any:
+            aliases = {field.alias: name for name, field in stage_class.model_fields.items() if field.alias}
+            return _as_written(dump(self), written | {aliases.get(key, key): item for key, item in written.items()})
+
+        def run_and_record(self, context: StageContext) -> None:
+            require_set(written)
+            super().run_and_record(context)
+
+    for name in ("__module__", "__name__", "__qualname__"):
+        setattr(Referring, name, getattr(stage_class, name))
+    return Referring
+
+
+def _as_written(dumped: Any, written: Any) -> Any:
+    if not any(isinstance(leaf, str) and "${env:" in leaf for _, leaf in leaves(written)):
+        return dumped
+    if isinstance(dumped, dict) and isinstance(written, dict):
+        return {key: _as_written(item, written.get(key)) for key, item in dumped.items()}
+    return written

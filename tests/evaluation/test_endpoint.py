@@ -14,7 +14,8 @@ from raytune_ft.evaluation.endpoint import EndpointAnswerer
 @pytest.fixture
 def api(monkeypatch):
     """It gives the replies in `script`, and after them echoes the last message."""
-    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
+    monkeypatch.setenv("RAYTUNE_FT_ENDPOINT_KEY", "made-up-key")
+    monkeypatch.setenv("OPENAI_API_KEY", "meant-for-openai")
     state = SimpleNamespace(script=[], requests=[], over=threading.Event())
 
     class Api(BaseHTTPRequestHandler):
@@ -50,6 +51,41 @@ def test_answers_are_greedy_and_in_order(api, path):
     assert ("/v1/chat/completions", "Bearer made-up-key", asked) in api.requests
 
 
+def test_openais_key_goes_to_no_other_server(api, monkeypatch):
+    monkeypatch.delenv("RAYTUNE_FT_ENDPOINT_KEY")
+    api.script.append((401, "who are you?"))
+    with pytest.raises(InputError, match="put its key in RAYTUNE_FT_ENDPOINT_KEY"):
+        EndpointAnswerer(api.url, "rover")(["go"], 7)
+    assert [key for _, key, _ in api.requests] == [None]
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com/v1", "meant-for-openai"),
+        ("https://api.openai.com.example/v1", "made-up-key"),
+        ("https://models.example/api.openai.com", "made-up-key"),
+        ("http://[::1]:8000", "made-up-key"),
+    ],
+)
+def test_each_server_is_given_the_key_that_is_meant_for_it(api, url, key):
+    assert EndpointAnswerer(url, "rover")._key == key  # nothing is sent
+
+
+@pytest.mark.parametrize("url", ["http://models.example", "http://localhost.example", "http://api.openai.com/v1"])
+def test_no_key_crosses_the_network_in_plain_http(api, monkeypatch, url):
+    with pytest.raises(InputError, match="plain HTTP would show it"):
+        EndpointAnswerer(url, "rover")
+    monkeypatch.delenv("OPENAI_API_KEY" if "openai" in url else "RAYTUNE_FT_ENDPOINT_KEY")
+    assert EndpointAnswerer(url, "rover")._key == ""
+
+
+def test_a_key_that_no_header_can_hold_is_not_echoed(api, monkeypatch):
+    monkeypatch.setenv("RAYTUNE_FT_ENDPOINT_KEY", "made\nup")
+    with pytest.raises(InputError, match=r"^RAYTUNE_FT_ENDPOINT_KEY holds a line break"):
+        EndpointAnswerer(api.url, "rover")
+
+
 def test_passing_trouble_is_retried_but_not_for_ever(api):
     api.script += [(429, ""), (503, "")]
     assert EndpointAnswerer(api.url, "rover", retries=2, backoff=0)(["go"], 7) == ["go"]
@@ -61,7 +97,7 @@ def test_passing_trouble_is_retried_but_not_for_ever(api):
 @pytest.mark.parametrize(
     ("reply", "error", "message"),
     [
-        ((401, "bad key made-up-key"), InputError, "status 401: bad key …; check OPENAI_API_KEY"),
+        ((401, "bad key made-up-key"), InputError, "status 401: bad key …; check RAYTUNE_FT_ENDPOINT_KEY"),
         ((302, ""), InputError, "status 302"),
         ((200, "<html>"), RunError, "did not reply with a chat completion: <html>"),
         ((200, '{"choices": []}'), RunError, "did not reply with a chat completion"),

@@ -8,15 +8,17 @@ import shlex
 import shutil
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.masking import masked
 from raytune_ft.launch import archive
 from raytune_ft.launch.profile import ClusterProfile
 from raytune_ft.launch.submission import Order, prepare
-from raytune_ft.launch.variables import masked
 from raytune_ft.models.identity import adapter_base
 from raytune_ft.pipeline.job import load_job, read_job
 from raytune_ft.pipeline.store import RunStore
@@ -189,13 +191,37 @@ def test_a_mistake_is_found_before_anything_is_packed(tmp_path, project, sent, o
     assert not (tmp_path / "job.zip").exists()
 
 
-def test_only_the_tokens_that_the_job_has_a_use_for_follow_it(tmp_path, project, sent, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("HF_", "AWS_", "WANDB_", "MLFLOW_"))]:
+@pytest.fixture(autouse=True)
+def hub(monkeypatch):
+    """What the hub tells a stranger: all is public but what is named gated or private."""
+    for name in [name for name in os.environ if name.startswith(("HF_TOKEN", "HF_END", "AWS_", "WANDB_", "MLFLOW_"))]:
         monkeypatch.delenv(name)
-    names = ("HF_TOKEN", "WANDB_API_KEY", "WANDB_DIR", "MLFLOW_TRACKING_TOKEN", "AWS_SECRET_ACCESS_KEY", "JUDGE_KEY")
-    for name in names:
+    monkeypatch.setenv("HF_TOKEN", "value of hf_token")
+
+    def repo_info(self, name, *, token, **_):
+        assert token is False
+        if "private" in name:
+            raise OSError("401")
+        return SimpleNamespace(private=False, gated="gated" in name and "manual")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", repo_info)
+    monkeypatch.setattr("raytune_ft.models.identity._hub_file", lambda *_: Path("config.json"))
+
+
+def judged(**options):
+    rewards = {"judge": {"use": "judge.py:score", **options}}
+    return {"it": {"kind": "grpo", "data": "../data/rows.jsonl", "rewards": rewards}}
+
+
+def packed_text(submission):
+    with zipfile.ZipFile(submission.runtime_env["working_dir"]) as packed:
+        return b"".join(packed.read(name) for name in packed.namelist() if name.startswith("files/"))
+
+
+def test_only_the_tokens_that_the_job_has_a_use_for_follow_it(tmp_path, project, sent, monkeypatch):
+    for name in ("WANDB_API_KEY", "WANDB_DIR", "MLFLOW_TRACKING_TOKEN", "AWS_SECRET_ACCESS_KEY", "JUDGE_KEY"):
         monkeypatch.setenv(name, f"value of {name.lower()}")
-    job_file = write_job(project / "jobs", "a/b", sft())
+    job_file = write_job(project / "jobs", "a/gated", sft())
     assert sent(job_file).passed == ("HF_TOKEN",)
     assert sent(job_file, pass_env=["JUDGE_KEY"]).passed == ("JUDGE_KEY",)
     submission = sent(job_file, "stages.it.train.report_to=wandb", storage="s3://bucket/runs")
@@ -203,3 +229,70 @@ def test_only_the_tokens_that_the_job_has_a_use_for_follow_it(tmp_path, project,
     variables = submission.runtime_env["env_vars"]
     assert masked("120: value of hf_token, s3://bucket/runs", variables) == "120: <HF_TOKEN>, s3://bucket/runs"
     assert "value of" not in repr(submission) + submission.entrypoint
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert sent(job_file, "stages.it.train.report_to=wandb").passed == ("HF_TOKEN", "WANDB_MODE")
+
+
+@pytest.mark.parametrize(
+    ("override", "is_needed"),
+    [
+        ("seed=1", False),
+        ("model=a/public", False),
+        ("model=/shared/runs/earlier/model", False),
+        ("stages.it.data=a/public", False),
+        ("stages.ship={kind: export}", False),
+        ("model=a/private", True),
+        ("model=../far", True),
+        ("model.tokenizer=a/gated", True),
+        ("stages.it.validation=a/private", True),
+        ("stages.it.rewards.judge={use: reward_model, model: a/gated}", True),
+        ("stages.ship={kind: export, push: me/model}", True),
+        ("sweep.space.model={choice: [a/public, a/gated]}", True),
+    ],
+)
+def test_the_hubs_token_follows_only_for_a_push_or_what_is_not_public(project, tiny_llama, sent, override, is_needed):
+    (project / "jobs/judge.py").write_text("def score(completions): ...")
+    (project / "far/adapter_config.json").write_text('{"base_model_name_or_path": "a/gated"}')
+    sweep = {"metric": "eval.loss", "space": {"seed": {"grid": [1]}}}
+    submission = sent(write_job(project / "jobs", tiny_llama, judged(), sweep=sweep), override, order=Order("sweep"))
+    assert ("HF_TOKEN" in submission.runtime_env["env_vars"]) == is_needed
+
+
+def test_a_plug_ins_secrets_travel_beside_the_archive(tmp_path, project, sent, monkeypatch):
+    (project / "jobs/judge.py").write_text("def score(completions, api_key, url): ...")
+    job_file = write_job(project / "jobs", "a/b", judged(api_key="spelled-out-4711", url="${env:JUDGE_URL}"))
+    with pytest.raises(InputError, match="needs the environment variable JUDGE_URL, which your shell doesn't have"):
+        sent(job_file)
+    assert sent(job_file, pass_env=[]).passed == ("RAYTUNE_FT_SECRET_IT_JUDGE_API_KEY",)  # the nodes have the other
+
+    monkeypatch.setenv("JUDGE_URL", "https://judge.example/4711")
+    submission = sent(job_file)
+    assert b"4711" not in packed_text(submission)
+    with mock.patch.dict(os.environ, submission.runtime_env["env_vars"], clear=True):
+        options = load_job(unpacked(submission, tmp_path / "there")).stages["it"].rewards["judge"].options
+    assert options == {"api_key": "spelled-out-4711", "url": "https://judge.example/4711"}
+
+
+def test_secrets_in_comments_folders_and_an_older_models_origin_stay_here(project, tiny_llama, sent):
+    (project / "jobs/judge.py").write_text("def score(completions, api_key): ...")
+    model = shutil.copytree(tiny_llama, project / "model")
+    (model / "origin.json").write_text(json.dumps({"stage": {"settings": judged(api_key="in-origin-4711")["it"]}}))
+    write_job(project / "far", "a/b", judged(api_key="in-another-job-4711"))
+    for name in (".env", "prod.env", "credentials.json", "id_rsa", "table.csv", "secret_words.csv"):
+        (project / "far" / name).write_text("a,b" if name.endswith(".csv") else "in-a-file-4711")
+    job_file = write_job(project / "jobs", str(model), sft())
+    job_file.write_text(job_file.read_text() + "# api_key: in-a-comment-4711\n")
+    submission = sent(job_file, order=Order(include=[project / "far"]))
+    assert b"-4711" not in packed_text(submission)
+    assert [file.name for file in submission.kept_back] == ["credentials.json", "id_rsa", "job.yaml", "prod.env"]
+    named = sent(job_file, order=Order(include=[project / "far", project / "far/prod.env"]))
+    assert b"in-a-file-4711" in packed_text(named)
+    assert len(named.kept_back) == 3
+
+
+def test_no_token_crosses_the_network_in_plain_http_unasked(project, sent):
+    job_file, address = write_job(project / "jobs", "a/gated", sft()), "http://head.example:8265"  # nothing is sent
+    with pytest.raises(InputError, match=r"would show HF_TOKEN to the network.*`pass_env: \[HF_TOKEN\]`"):
+        sent(job_file, address=address)
+    assert sent(job_file, address=address, pass_env=["HF_TOKEN"]).passed == ("HF_TOKEN",)
+    assert sent(job_file, "model=a/public", address=address).passed == ()

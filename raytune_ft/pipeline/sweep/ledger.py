@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from raytune_ft.core.files import read_json, write_json, write_whole
+from raytune_ft.core.secrets import with_references, without_secrets
+from raytune_ft.pipeline.document import Document
 from raytune_ft.stages.folder import FORMAT, check_format
 
 State = Literal["pending", "running", "done", "stopped", "failed"]
@@ -55,6 +57,8 @@ class Ledger:
             return None
         check_format(stored, file)
         del stored["format"]
+        for trial in stored["trials"]:
+            trial["params"] = _with_references(trial["params"], run / "job.yaml")
         return cls(**stored | {"trials": [Trial(**trial) for trial in stored["trials"]]})
 
     def save(self, run: Path) -> None:
@@ -90,3 +94,12 @@ class Ledger:
             rungs = [trial.rungs.get("1"), trial.rungs.get("2")]
             writer.writerow([trial.number, trial.state, *figures, *params, *rungs, trial.key, trial.note])
         return text.getvalue()
+
+
+def _with_references(params: dict[str, Any], job_file: Path) -> dict[str, Any]:
+    """An older ledger can spell out a plug-in's secret. Only the job tells which paths lead to a plug-in."""
+    if without_secrets(params) == params or not job_file.is_file():
+        return params
+    space = {path: {"choice": [value]} for path, value in params.items()}
+    job = with_references(Document.read(job_file).values | {"sweep": {"space": space}})
+    return {path: values["choice"][0] for path, values in job["sweep"]["space"].items()}

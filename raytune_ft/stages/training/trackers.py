@@ -18,6 +18,8 @@ from typing import Any
 from raytune_ft.core.errors import InputError, Interrupted, RunError, did_you_mean
 from raytune_ft.core.extras import install_command, is_installed, require
 from raytune_ft.core.files import read_json, write_json
+from raytune_ft.core.masking import PLACEHOLDER, masked
+from raytune_ft.core.secrets import leaves, without_secrets
 from raytune_ft.stages.base import StageContext, StageTask
 from raytune_ft.stages.folder import FORMAT, check_format
 from raytune_ft.stages.training.stage import TrainingStage
@@ -27,7 +29,6 @@ logger = logging.getLogger(__name__)
 Fit = Callable[[TrainingStage, StageContext], dict[str, Any]]
 _SECONDS_BETWEEN = 2
 _SECRET_NAME = re.compile(r"secret|password|credential|authorization|api.?key|(\b|_)token$", re.IGNORECASE)
-_LOGIN_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+@")
 
 
 def asked_for(stage: TrainingStage) -> list[str]:
@@ -218,19 +219,19 @@ def _facts(stage: TrainingStage, context: StageContext) -> RunFacts:
     )
 
 
-def _by_dotted_path(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A plug-in's options may hold a key or a password, which must not leave the machine."""
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _by_dotted_path(item, f"{path}.{key}" if path else str(key))
-    elif isinstance(value, str):
-        yield path, "(hidden)" if _SECRET_NAME.search(path) else _LOGIN_IN_ADDRESS.sub("", value)
-    elif value is not None:
-        yield path, value
+def _by_dotted_path(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """They leave the machine and decide nothing, so whatever might be a secret is hidden."""
+    for keys, value in leaves(without_secrets(settings)):
+        path = ".".join(keys)
+        if isinstance(value, str):
+            hidden = value == PLACEHOLDER or _SECRET_NAME.search(path)
+            yield path, "(hidden)" if hidden else value.replace(f"{PLACEHOLDER}@", "")
+        elif value is not None:
+            yield path, value
 
 
 def _describe(error: Exception) -> str:
-    return _LOGIN_IN_ADDRESS.sub("", " ".join(f"{type(error).__name__}: {error}".split()))[:400]
+    return masked(" ".join(f"{type(error).__name__}: {error}".split())).replace(f"{PLACEHOLDER}@", "")[:400]
 
 
 def _transformers_finds(name: str) -> bool:
