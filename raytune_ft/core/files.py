@@ -57,11 +57,27 @@ def whole_folder(path: Path) -> Iterator[Path]:
     partial.mkdir()
     try:
         yield partial
-        if path.exists():
-            shutil.rmtree(path)
-        partial.rename(path)
+        open_by_umask(partial)
+        old = path.rename(_partial_name(path)) if path.exists() else None  # deleted only once the new one stands
+        try:
+            partial.rename(path)
+        except BaseException:
+            if old:
+                old.rename(path)
+            raise
+        if old:
+            shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def open_by_umask(folder: Path) -> None:
+    """Gives a new folder's files the mode of any new file. The safetensors library writes for the owner alone."""
+    mode = folder.stat().st_mode & 0o666  # the umask itself can't be read without setting it, for all threads
+    for file in folder.rglob("*"):
+        if file.is_file() and not file.is_symlink():
+            with suppress(OSError):  # a mounted bucket has no modes
+                file.chmod(file.stat().st_mode | mode)
 
 
 def _partial_name(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import socket
 import time
 import traceback
@@ -75,14 +76,15 @@ class Attempt:
         if rank == 0 and (group := ray.util.get_current_placement_group()):
             self.mailbox.put("group", group.id.hex())
         place = Workplace(self.crew.store, self.task, self.inputs)
+        found_unsealed = place.task.folder.unsealed_checkpoints()  # they may lack nothing but the manifest
         try:
             self._work_at(place, rank)
         except Interrupted:
             if self.task.workers > 1:  # others may not have seen the order yet, and would wait for this one
                 raise RuntimeError("stopped on request") from None
         except Exception as error:
-            if rank == 0:
-                place.task.folder.drop_unsealed_checkpoints()  # on a full disk, the records need the room
+            for half_written in place.task.folder.unsealed_checkpoints() - found_unsealed if rank == 0 else ():
+                shutil.rmtree(half_written, ignore_errors=True)  # on a full disk, the records need the room
             if not is_lost_peer(error):
                 note = {
                     "message": place.as_stored(explain(error)),

@@ -12,6 +12,8 @@ from raytune_ft.models.identity import ADAPTER_CONFIG
 from raytune_ft.models.origin import ORIGIN_FILE
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
+from raytune_ft.pipeline.time_limits import continuation_key
+from raytune_ft.stages.folder import StageFolder
 
 _KEY = re.compile(r"(?<![0-9a-f])[0-9a-f]{16}(?![0-9a-f])")
 _HALF_REMOVED = ".removed"
@@ -42,6 +44,8 @@ def remove_superseded(store: RunStore) -> list[Result]:
     old_results(store)  # refuses in its own words
     with store.locked():
         results = _old_results(store)
+        for base in _bases(store):  # their adapters may be about to go
+            base.mark_as_base()
         for result in sorted(results, key=lambda result: result.folder.suffix != _HALF_REMOVED):
             if result.needed_by is None:
                 _remove(store, result)
@@ -63,15 +67,13 @@ def _old_results(store: RunStore) -> list[Result]:
     current = {stage["key"] for stage in store.record()["stages"].values()}
     named = {folder: match for folder in sorted(stages.glob("*")) if (match := _STAGE_FOLDER.fullmatch(folder.name))}
     needed = dict.fromkeys(current, "the current job")
-    for key, reason in (*_of_sweeps(store, named), *_of_other_files(store, named)):
+    for key, reason in (*_of_sweeps(store, named), *_of_other_files(store, named), *_not_yet_replaced(store, named)):
         needed.setdefault(key, reason)
-    waiting = list(needed)
-    while waiting:
-        key = waiting.pop()
-        for folder in (folder for folder, match in named.items() if match["key"] == key):
-            for other in {found for text in _records_in(folder) for found in _KEY.findall(text)} - needed.keys():
-                needed[other] = folder.name
-                waiting.append(other)
+    _add_what_they_need(needed, named)
+    bases = _bases(store)
+    for folder, match in named.items():  # a copy needs the weights, and nothing that they were trained from
+        if StageFolder(folder) in bases or StageFolder(folder).is_marked_as_base:
+            needed.setdefault(match["key"], "copies of adapters that were trained on it")
     results = [
         Result(
             folder,
@@ -87,6 +89,44 @@ def _old_results(store: RunStore) -> list[Result]:
         and (match["key"] not in current or folder.suffix == _HALF_REMOVED)
     ]
     return sorted(results, key=lambda result: -result.bytes)
+
+
+def _add_what_they_need(needed: dict[str, str], named: dict[Path, re.Match[str]]) -> None:
+    """Also the result that a time limit ended, by which the stage that trained on from it is found."""
+    continued_from = {continuation_key(match["key"]): match["key"] for match in named.values()}
+    waiting = list(needed)
+    while waiting:
+        key = waiting.pop()
+        folders = [folder for folder, match in named.items() if match["key"] == key]
+        others = {found for folder in folders for text in _records_in(folder) for found in _KEY.findall(text)}
+        for other in (others | {continued_from.get(key, key)}) - needed.keys():
+            needed[other] = folders[0].name if folders else needed[key]
+            waiting.append(other)
+
+
+def _not_yet_replaced(store: RunStore, named: dict[Path, re.Match[str]]) -> Iterator[tuple[str, str]]:
+    """A finished result stays until its stage is done anew or, where the job has no such stage, until all are."""
+    current = store.record()["stages"]
+    unfinished = [name for name, stage in current.items() if not _is_done(store.stage_folder(name, stage["key"]))]
+    for folder, match in named.items():
+        awaited = [name for name in unfinished if name == match["name"] or match["name"] not in current]
+        if awaited and (folder / "result.json").exists():
+            yield match["key"], f"now: stage {awaited[0]} is not done yet"
+
+
+def _is_done(folder: StageFolder) -> bool:
+    try:
+        return folder.result() is not None
+    except InputError:  # its model is missing
+        return False
+
+
+def _bases(store: RunStore) -> set[StageFolder]:
+    """The results that hold an adapter's base. The adapter may have been copied anywhere."""
+    stages = store.path / "stages"
+    adapters = (file for file in _below(stages) if file.name == ADAPTER_CONFIG)
+    keys = {key for file in adapters for text in _records_in(file) for key in _KEY.findall(text)}
+    return {StageFolder(folder) for key in keys for folder in stages.glob(f"*-{key}") if not folder.is_symlink()}
 
 
 def _of_sweeps(store: RunStore, named: dict[Path, re.Match[str]]) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,7 @@ from raytune_ft.core.digests import digest_of
 from raytune_ft.models import identity
 from raytune_ft.pipeline.job import JOB_MODEL, Job
 from raytune_ft.pipeline.store import RunStore
+from raytune_ft.pipeline.time_limits import continued
 from raytune_ft.stages.base import Stage, StageTask
 
 _KEY_LENGTH = 16
@@ -33,6 +34,7 @@ def plan_tasks(job: Job, store: RunStore) -> dict[str, StageTask]:
             gpu_memory_gb=job.resources.gpu_memory_gb,
             job_name=job.name,
         )
+        tasks[name] = continued(tasks[name], stage, store)
     return tasks
 
 

@@ -38,6 +38,7 @@ class Workplace:
             task,
             folder=StageFolder(self._here(task.folder.path)),
             parent=task.parent and StageFolder(self._here(task.parent.path)),
+            continues=task.continues and StageFolder(self._here(task.continues.path)),
             scores=task.scores and self._here(task.scores),
             source=source,
             start=source if task.start == task.source else source.at(self._here(Path(task.start.path))),
@@ -49,7 +50,7 @@ class Workplace:
             return
         task = self.task
         shutil.rmtree(task.folder.checkpoints, ignore_errors=True)
-        for folder in filter(None, (task.folder, task.parent)):
+        for folder in filter(None, (task.folder, task.parent, task.continues)):
             syncing.fetch_stage(mirror, folder.path)
         if task.start != task.source:
             syncing.fetch_model(mirror, Path(task.start.path))

@@ -40,6 +40,7 @@ class StageTask:
     start: ModelSpec  # what this stage starts from: the source, or its parent's model
     start_key: str = ""
     parent: StageFolder | None = None
+    continues: StageFolder | None = None  # this stage as its time limit ended it, to train on from
     scores: Path | None = None  # driving scores by model key, so that no model of a run is driven twice
     seed: int = 42
     fast: bool = True

@@ -2,17 +2,18 @@
 
 import json
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json, read_rows, write_json, write_whole
+from raytune_ft.models.origin import read_origin
 
 FORMAT = 1
 INPUTS = "inputs"  # beside the folder of the stages: copies of what a node could not read from the driver's disk
 MANIFEST = "manifest.json"  # of a checkpoint
+_BASE_MARK = "base-of-adapters.txt"
 _TAIL_BYTES = 1 << 16
 
 
@@ -54,6 +55,14 @@ class StageFolder:
     def samples(self) -> Path:
         return self.path / "samples.jsonl"
 
+    @property
+    def is_marked_as_base(self) -> bool:
+        return (self.path / _BASE_MARK).exists()
+
+    def mark_as_base(self) -> None:
+        """An adapter was trained on its weights, so `clean` keeps them."""
+        write_whole(self.path / _BASE_MARK, "Adapters were trained on these weights, and need them.\n")
+
     def row_figures(self, step: int) -> Path:
         """Each validation row's own figures, from which a sweep ranks and makes its confidence intervals."""
         return self.path / "validation" / f"step-{step}.json"
@@ -74,6 +83,15 @@ class StageFolder:
         files = {name: os.path.relpath(value, self.path) for name, value in record.items() if isinstance(value, Path)}
         facts = {name: value for name, value in record.items() if name not in files}
         write_json(self.path / "result.json", {"format": FORMAT, **facts, "files": files})
+
+    def cut_short_after(self) -> float | None:
+        """Its seconds of training, where it saved its model before the last step: at its time limit."""
+        origin = read_origin(self.model)
+        saved = {"steps": origin.get("stage", {}).get("steps"), "metrics": origin.get("metrics", {})}
+        record = read_json(self.path / "result.json") or self.progress() | saved
+        if record.get("steps") and record["steps"] < (record.get("total_steps") or 0):
+            return float(record["metrics"].get("train_time", 0))
+        return None
 
     def progress(self) -> dict[str, Any]:
         """How the newest attempt stands: `state`, `phase`, `total_steps`, `error`, …"""
@@ -96,10 +114,8 @@ class StageFolder:
             return {}
         return json.loads(lines[-1]) if lines else {}
 
-    def drop_unsealed_checkpoints(self) -> None:
-        for checkpoint in self.checkpoints.glob("checkpoint-*"):
-            if not (checkpoint / MANIFEST).exists():
-                shutil.rmtree(checkpoint, ignore_errors=True)
+    def unsealed_checkpoints(self) -> set[Path]:
+        return {folder for folder in self.checkpoints.glob("checkpoint-*") if not (folder / MANIFEST).exists()}
 
     def forget_after(self, step: int) -> None:
         """Drops what an earlier attempt logged past its last checkpoint, so that each step stands once."""

@@ -10,7 +10,8 @@ _WEIGHTS = {".safetensors", ".bin", ".gguf"}
 
 
 def is_checkpoint(name: PurePosixPath) -> bool:
-    return len(name.parts) > 2 and name.parts[0] == "checkpoints" and name.parts[1].startswith("checkpoint-")
+    """Also one that was set aside as damaged."""
+    return len(name.parts) > 2 and name.parts[0] == "checkpoints" and "checkpoint-" in name.parts[1]
 
 
 def is_log(name: PurePosixPath) -> bool:

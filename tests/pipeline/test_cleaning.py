@@ -38,10 +38,46 @@ def test_only_what_a_changed_setting_superseded_is_removed(tmp_path, tiny_llama)
     assert here("generate", run, "Question:", "--max-tokens", 1)
 
 
+def test_a_finished_result_stays_until_its_replacement_is_done(tmp_path):
+    store = run_with(tmp_path, A, f"now-{B}", f"renamed-{C}")
+    (tmp_path / f"stages/now-{D}").mkdir()
+    replacement = tmp_path / f"stages/now-{A}/result.json"
+    write_json(replacement, {"files": {"model": "lost"}})
+    assert superseded(store) == [f"now-{D}"]
+    replacement.unlink()
+    assert superseded(store) == [f"now-{D}"]
+    assert "kept for now: stage now is not done yet" in here("clean", tmp_path, "--yes")
+    write_json(replacement, {"files": {}})
+    assert superseded(store) == [f"now-{B}", f"renamed-{C}"]
+
+
+@pytest.mark.parametrize("first", [{"lora": None}, {"lora": {"r": 2}}], ids=["a whole model", "a merged start"])
+def test_a_copied_adapter_outlives_any_number_of_cleans(tmp_path, tiny_llama, first):
+    one_step = {"train": {"max_steps": 1}, "validation": None}
+    stages = {"first": stage_of(tmp_path, "sft", **first, **one_step), "top": stage_of(tmp_path, "sft", **one_step)}
+    job = write_job(tmp_path, tiny_llama, stages)
+    copy = shutil.copytree(run_here(job)["top"].model, tmp_path / "far/away")
+    run_here(job, "seed=1")
+    for _ in range(2):
+        remove_superseded(RunStore(tmp_path / "run"))
+    assert len(list(tmp_path.glob("run/stages/*"))) == 3
+    assert here("generate", copy, "Question:", "--max-tokens", 1)
+
+
+def test_a_model_that_a_distant_run_trained_an_adapter_on_is_kept(tmp_path, tiny_llama):
+    stage = stage_of(tmp_path, "sft", train={"max_steps": 1}, validation=None)
+    job = write_job(tmp_path, tiny_llama, {"whole": stage}, lora=None)
+    base = run_here(job)["whole"].model
+    run_here(job, "seed=1")
+    assert superseded(RunStore(tmp_path / "run")) == [base.parent.name]
+    run_here(write_job(tmp_path, str(base), {"top": stage}), out=tmp_path / "far/away/run")
+    assert superseded(RunStore(tmp_path / "run")) == []
+
+
 def run_with(folder, current, *others):
     write_json(folder / "run.json", {"stages": {"now": {"key": current}}})
     for name in (f"now-{current}", *others):
-        write_json(folder / "stages" / name / "result.json", {})
+        write_json(folder / "stages" / name / "result.json", {"files": {}})
     return RunStore(folder)
 
 

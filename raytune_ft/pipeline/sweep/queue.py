@@ -16,10 +16,15 @@ class TrialQueue:
         self.ledger.stage = plan.stage
         self._bare: set[str | None] = set()  # trials' keys whose checkpoints are known to be gone
         nothing_worked = self.ledger.best is None  # perhaps for a cause outside the job, which is mended by now
+        any_cut_short = any(
+            StageFolder(path).cut_short_after() is not None for path in plan.store.path.glob("stages/*")
+        )
         for trial in self.ledger.trials:
             has_time_again = trial.out_of_time and not self.is_out_of_time
             if trial.state == "running" or has_time_again or (nothing_worked and trial.state == "failed"):
                 trial.state, trial.note, trial.out_of_time = "pending", None, False
+            elif trial.state == "done" and any_cut_short and self._trains_on(trial):
+                trial.state, trial.value = "pending", None
 
     @property
     def is_out_of_time(self) -> bool:
@@ -81,11 +86,24 @@ class TrialQueue:
         params = next_params(self._sweep, trials, self._plan.job().seed, maximize=self.ledger.maximize)
         return None if params is None else Trial(len(trials), params)
 
+    def _trains_on(self, trial: Trial) -> bool:
+        """Whether its stage, or an earlier one, was ended by a time limit that has been raised since."""
+        return self._plan.chain(self._plan.job(None if trial.is_own else trial.params))[-1].key != trial.key
+
+    def _may_go_on(self, trial: Trial, ledger: Ledger) -> bool:
+        if trial.state == "done":
+            return trial is ledger.best or self.folder(trial).cut_short_after() is not None
+        is_retried = trial.state == "failed" and ledger.best is None
+        return trial.state in ("pending", "running") or trial.out_of_time or is_retried
+
     def _remove_losers_checkpoints(self) -> None:
-        trials = self.ledger.trials
-        needed = {t.key for t in trials if t.state in ("pending", "running") or t.out_of_time or t is self.ledger.best}
+        """Another sweep in the folder can have a trial with the same key."""
+        run = self._plan.store.path
+        others = (Ledger.load(run, file.stem) for file in run.glob("sweeps/*.json") if file.stem != self.ledger.key)
+        ledgers = [self.ledger, *filter(None, others)]
+        needed = {t.key for ledger in ledgers for t in ledger.trials if t.key and self._may_go_on(t, ledger)}
         self._bare -= needed
-        for trial in trials:
+        for trial in self.ledger.trials:
             if trial.key and trial.key not in needed | self._bare:
                 self._bare.add(trial.key)
                 self._plan.store.remove(self.folder(trial).checkpoints)

@@ -1,5 +1,6 @@
 """Takes a training stage from its starting model to its record."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from raytune_ft.models.optimizers import round_bf16_stochastically
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.speed.accelerate import accelerate
 from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.folder import StageFolder
 from raytune_ft.stages.training import checkpoints, ranks
 from raytune_ft.stages.training.arguments import build_arguments
 from raytune_ft.stages.training.best import BestModel, Figures
@@ -47,6 +49,8 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     model, base = starting_model(stage, task, tokenizer, device)
     if getattr(model, "peft_config", None) is None and hasattr(arguments, "model_init_kwargs"):
         arguments.model_init_kwargs = {"revision": base.revision, "trust_remote_code": base.trust_remote_code}
+    if stage.lora and base.folder and context.rank == 0:
+        _mark_in_another_run(base.folder, task.folder)
     parts = TrainerParts(model, tokenizer, arguments, prepared, schedule, context)
     with adapters_kept_exact(model):
         trainer = stage.trainer(parts)
@@ -103,6 +107,14 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
         **best.record(steps, after),
         **speed,
     }
+
+
+def _mark_in_another_run(base: Path, own: StageFolder) -> None:
+    """That run's `clean` can't see this adapter."""
+    for folder in base.parents:
+        if folder.parent.name == "stages" and folder.parent != own.path.parent and (folder / "result.json").exists():
+            with suppress(OSError):  # it may be a teammate's
+                StageFolder(folder).mark_as_base()
 
 
 def _speed_up(trainer: Any, wanted: bool) -> dict[str, Any]:

@@ -80,11 +80,11 @@ class Monitor(TrainerCallback):
             )
         )
         last = step >= self._schedule.steps
-        if self._save_every and (step % self._save_every == 0 or long_unsaved or last or out_of_time):
+        if self._save_every and (step % self._save_every == 0 or long_unsaved or last):
             self._save_is_due = True
         if step % self._schedule.round.steps == 0:  # a checkpoint doesn't hold GRPO's answers in waiting
             self.interrupted, self.out_of_time = stop, out_of_time and not last
-            control.should_save = self._save_is_due or stop
+            control.should_save = self._save_is_due or stop or self.out_of_time
             control.should_training_stop |= stop or out_of_time
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
