@@ -1,15 +1,17 @@
 """Text and conversations as token ids, with the tokens under the loss marked."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.data.columns import BadRow
+from raytune_ft.data.control_tokens import MARK, ControlTokens
 from raytune_ft.data.messages import Message, as_tools, text_or_messages
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.shapes import Prompt
-from raytune_ft.data.turns import PLAIN_TEMPLATE, Template
+from raytune_ft.data.turns import PLAIN_TEMPLATE, Template, Tools
 
 # Text in the order that the model sees it, and whether the loss falls on it.
 Pieces = list[tuple[str, bool]]
@@ -18,6 +20,7 @@ NO_TEMPLATE = "with no chat template in use, conversations are written as 'User:
 DOUBLED_BOS = "doubled BOS at the start, from the data or the chat template; one was removed"
 SPLIT = "the chat template rewrites earlier turns, so those are trained as sequences of their own"
 OPENING_TURN = "the conversation opens with the assistant, and that turn is not trained"
+ADDED_EOS = "missing EOS: the chat template ends a turn in plain text, so an EOS is trained after the last one"
 _CONTEXT_CHARACTERS = 64
 
 
@@ -40,12 +43,19 @@ class Renderer:
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         if (messages := self._as_messages(prompt)) is None:
-            return self.tokens([(self._plain(prompt), False)], plain=True).ids
-        text = self._template(prompt).prompt(messages, prompt.tools)
+            return self.tokens([(self._plain(prompt, "")[0], False)], plain=True).ids
+        text = self._template(prompt).prompt(*self._conversation(prompt, messages))
         return self.tokens([(text, False)], plain=not self._own_template).ids
 
     def document(self, text: str) -> Tokens:
-        return self.tokens([(self._with_eos(text), True)], plain=True)
+        return self.tokens([(self._with_eos(self.marked(text)), True)], plain=True)
+
+    def marked(self, document: str) -> str:
+        """The document for `encode`, with the control tokens marked that it only speaks of."""
+        control = self.control
+        if not control.found_in(document) or self._is_formatted(document, is_prompt=False):
+            return document
+        return control.in_plain_text(document, bos=self._own_bos(document))
 
     def sequences(self, prompt: Prompt, completion: str | list[Message]) -> list[Tokens]:
         pieces, plain = self.pieces(prompt, completion)
@@ -56,31 +66,51 @@ class Renderer:
         history = self._as_messages(prompt, force=isinstance(completion, list))
         if history is None:
             assert isinstance(completion, str)
-            return [[(self._plain(prompt), False), (self._with_eos(completion), True)]], True
+            given, turn = self._plain(prompt, completion)
+            return [[(given, False), (self._with_eos(turn), True)]], True
         if isinstance(completion, str):
-            completion = [{"role": "assistant", "content": completion.removesuffix(self.eos)}]
+            completion = [{"role": "assistant", "content": completion}]
+        template = self._template(prompt)
+        messages, tools = self._conversation(prompt, [*(message | {"weight": 0} for message in history), *completion])
         sequences: list[Pieces] = []
         written = ""
-        for message in completion:
-            if self._is_trained(message, history):
-                given, turn = self._template(prompt).turn(history, message, prompt.tools)
+        for place, message in enumerate(messages):
+            if self._is_trained(message, place):
+                given, turn = template.turn(messages[:place], message, tools)
                 if not (sequences and given.startswith(written)):
                     sequences.append([])
                     written = ""
                 sequences[-1] += [(given[len(written) :], False), (turn, True)]
                 written = given + turn
-            history = [*history, message]
+        if sequences and self.eos and template.ends_in_text:
+            self.notes.add(ADDED_EOS)
+            sequences = [[*before, (turn + self.eos, True)] for *before, (turn, _) in sequences]
         if len(sequences) > 1:
             self.notes.add(SPLIT)
         return sequences, not self._own_template
 
-    def _is_trained(self, message: Message, history: list[Message]) -> bool:
+    def _conversation(self, prompt: Prompt, messages: list[Message]) -> tuple[list[Message], Tools]:
+        template, tools = self._template(prompt), self.control.in_values(prompt.tools)
+        marked = [self.control.in_message(self._without_end(message, template)) for message in messages]
+        return template.fitted(marked, tools), tools
+
+    def _without_end(self, message: Message, template: Template) -> Message:
+        """An answer may bring its own EOS or end of turn, which the template would write a second time."""
+        content = message["content"]
+        if message["role"] != "assistant" or not self.control.found_in(content):
+            return message
+        for end in filter(None, (self.eos, template.end_of_turn)):
+            if content.rstrip().endswith(end):
+                content = content.rstrip().removesuffix(end)
+        return message | {"content": content}
+
+    def _is_trained(self, message: Message, place: int) -> bool:
         says_something = message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
         if message["role"] != "assistant" or message.get("weight") == 0 or not says_something:
             return False
-        if not history:
+        if not place:
             self.notes.add(OPENING_TURN)
-        return bool(history)
+        return bool(place)
 
     def tokens(self, pieces: Pieces, plain: bool) -> Tokens:
         """No token straddles two pieces, so a prompt has the same ids in training as in generation."""
@@ -109,7 +139,14 @@ class Renderer:
         return self.encode([text])[0]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        """A marked control token is tokenised in two parts, neither of which is the token."""
+        split = [text.split(MARK) for text in texts]
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        encoded = self.tokenizer([parts[0] for parts in split], **options)["input_ids"]
+        for ids, parts in zip(encoded, split, strict=True):
+            for before, part in pairwise(parts):
+                ids += self.continuation(before[-1:], part)
+        return encoded
 
     def cut_start(self, ids: list[int], length: int) -> list[int]:
         """The last `length` ids. A BOS stays, as models that were trained with one depend on it."""
@@ -126,11 +163,32 @@ class Renderer:
             return True
         return bool(self._own_template and "bos_token" in str(self.tokenizer.chat_template))
 
+    @cached_property
+    def control(self) -> ControlTokens:
+        # Even with `chat: false`, the tokenizer's template says how a templated row looks.
+        template = self._new_template(None, {}) if self.tokenizer.chat_template else None
+        return ControlTokens(self.tokenizer, template, self.rendering.keep_tokens, self.notes)
+
+    def check_settings(self) -> None:
+        """Refuses the rendering settings that could have no effect with this tokenizer."""
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
+        if unknown := [token for token in self.rendering.keep_tokens if token not in added]:
+            raise InputError(
+                f"keep_tokens: the tokenizer has no control token {unknown[0]!r}; {did_you_mean(unknown[0], added)}"
+            )
+        template = self._template(Prompt(""))
+        for name, value in self.rendering.template_options.items():
+            # A model that has no thinking mode answers as its rows do, so one job can serve both kinds of model.
+            holds_anyway = name == "enable_thinking" and (value or not template.thinks)
+            if not (template.reads(name) or name == "tools" or holds_anyway):
+                cause = "the chat template never reads it" if self._own_template else "no chat template is in use"
+                raise InputError(f"template_options.{name} would have no effect, as {cause}; correct it or remove it")
+
     def _as_messages(self, prompt: Prompt, force: bool = False) -> list[Message] | None:
         if isinstance(prompt.content, list):
             return prompt.content
         wanted = (self._own_template or self.rendering.chat is True) and not prompt.verbatim
-        if force or (wanted and not (self._own_template and self._template(prompt).wraps(prompt.content))):
+        if force or (wanted and not self.control.is_templated(prompt.content, is_prompt=True)):
             return [{"role": "user", "content": prompt.content}]
         return None
 
@@ -139,15 +197,33 @@ class Renderer:
             self.notes.add(NO_TEMPLATE)
         if prompt.thinking not in self._templates:
             default = {} if prompt.thinking is None else {"enable_thinking": prompt.thinking}
-            source = None if self._own_template else PLAIN_TEMPLATE
-            options = default | self.rendering.template_options
-            self._templates[prompt.thinking] = Template(self.tokenizer, source, options, self.notes)
+            self._templates[prompt.thinking] = self._new_template(
+                None if self._own_template else PLAIN_TEMPLATE, default
+            )
         return self._templates[prompt.thinking]
 
-    def _plain(self, prompt: Prompt) -> str:
-        assert isinstance(prompt.content, str)
-        templated = self._own_template and self._template(prompt).wraps(prompt.content)
-        return prompt.content + ("" if templated or prompt.content[-1:].isspace() else prompt.separator)
+    def _new_template(self, source: str | None, defaults: dict[str, Any]) -> Template:
+        options = defaults | self.rendering.template_options
+        return Template(self.tokenizer, source, options, self.rendering.reasoning, self.notes)
+
+    def _plain(self, prompt: Prompt, completion: str) -> tuple[str, str]:
+        """A prompt that no template wraps, and its completion."""
+        text = prompt.content
+        assert isinstance(text, str)
+        # The common opening of a pair can end anywhere, even before the answer's header.
+        if self._is_formatted(text + completion if prompt.verbatim else text, is_prompt=not prompt.verbatim):
+            return text, completion
+        separator = "" if text[-1:].isspace() else prompt.separator
+        given = self.control.in_plain_text(text, bos=self._own_bos(text), is_whole=False)
+        return given + separator, self.control.in_plain_text(completion)
+
+    def _is_formatted(self, text: str, *, is_prompt: bool) -> bool:
+        return self.control.is_templated(text, is_prompt=is_prompt) or self.control.is_formatted(text)
+
+    def _own_bos(self, text: str) -> str:
+        """The BOS, unless it is the subject of the first sentence: some tokenizers give that name to <|im_start|>."""
+        bos = self.tokenizer.bos_token or ""
+        return "" if text.startswith(f"{bos} ") and not self.adds_bos else bos
 
     def _with_eos(self, text: str) -> str:
         return text if text.rstrip().endswith(self.eos) else text + self.eos
@@ -159,6 +235,14 @@ def render_prompt(tokenizer: Any, prompt: str | list[Message], rendering: Render
         content = prompt if isinstance(prompt, str) else text_or_messages(list(prompt), "prompt", "user")
         if tools and isinstance(content, str):
             content = [{"role": "user", "content": content}]
-        return Renderer(tokenizer, rendering).prompt_ids(Prompt(content, as_tools(tools)))
+        return _renderer(tokenizer, str(tokenizer.chat_template), rendering).prompt_ids(
+            Prompt(content, as_tools(tools))
+        )
     except BadRow as fault:
         raise InputError(f"the prompt can't be rendered: {fault}") from fault
+
+
+@lru_cache(maxsize=4)
+def _renderer(tokenizer: Any, chat_template: str, rendering: Rendering) -> Renderer:
+    """Kept, since a renderer learns its template by trying it. A tokenizer's template can be replaced."""
+    return Renderer(tokenizer, rendering)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from raytune_ft.data.chat import Tokens
-from raytune_ft.data.columns import Fields
+from raytune_ft.data.columns import BadRow, Fields
 from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.questions import Counting, Question, question_of
 from raytune_ft.data.rendering_settings import Rendering
@@ -79,7 +79,7 @@ def shape_of(kind: Kind, fields: Fields, rendering: Rendering, counting: Callabl
 class ExampleMaker:
     def __init__(self, tokenizer: Any, rendering: Rendering) -> None:
         self._mcq = McqEncoder(tokenizer, rendering)
-        self._renderer, self._rendering, self._tokenizer = self._mcq.renderer, rendering, tokenizer
+        self._renderer, self._rendering = self._mcq.renderer, rendering
         self._found = Findings()
 
     def __call__(self, shape: Shape, values: dict[str, Any]) -> tuple[list[Example], Findings]:
@@ -105,8 +105,6 @@ class ExampleMaker:
             raise Dropped(NO_TRAINED_TOKENS)
         if len(tokens.ids) > limit:
             self._cut("text lost its end")
-        elif not self._renderer.eos:
-            self._check_ending(tokens)
         return _labelled(Tokens(tokens.ids[:limit], tokens.trained[:limit]))
 
     def _exchange(self, exchange: Exchange) -> list[Example]:
@@ -119,7 +117,6 @@ class ExampleMaker:
             raise Dropped("completion longer than max_length")
         if len(fitted) < len(sequences):
             self._cut("conversation lost turns")
-        self._check_ending(fitted[-1])
         return [_labelled(tokens) for tokens in fitted]
 
     def _fitted(self, tokens: Tokens) -> Tokens | None:
@@ -156,6 +153,8 @@ class ExampleMaker:
         sides = [self._renderer.sequences(pair.prompt, answer) for answer in (pair.chosen, pair.rejected)]
         if not all(side and any(side[0].trained) for side in sides):
             raise Dropped("empty completion")
+        if any(len(side) > 1 for side in sides):
+            raise BadRow("the chat template takes one tool call a turn, so it can't write this answer as one")
         prompts = [tokens.ids[: tokens.trained.index(True)] for [tokens] in sides]
         shared = list(os.path.commonprefix(prompts))  # noqa: RUF071 (ids, not paths)
         chosen, rejected = (tokens.ids[len(shared) :] for [tokens] in sides)
@@ -165,7 +164,6 @@ class ExampleMaker:
         if prompt is None:
             raise Dropped("completion longer than max_length")
         shown = [_answered(prompt, chosen, "chosen"), _answered(prompt, rejected, "rejected")]
-        self._check_ending(shown[0])
         return Example({"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}, shown)
 
     def _prompt(self, prompt: Prompt, values: dict[str, Any]) -> Example:
@@ -178,15 +176,6 @@ class ExampleMaker:
         ids, digits = self._mcq.uncut(question.question, question.options)
         ids = self._cut_prompt(ids, self._mcq.max_length)
         return Example(asdict(question), [_answered(ids, [digits[question.answer]])])
-
-    def _check_ending(self, tokens: Tokens) -> None:
-        if not self._renderer.eos:
-            self._found.notes.add("missing EOS: the tokenizer has none, so the model won't learn to stop")
-        elif self._tokenizer.eos_token_id not in tokens.ids[-3:]:
-            self._found.notes.add(
-                f"missing EOS: turns end in {self._tokenizer.decode(tokens.ids[-1:])!r}, not {self._renderer.eos!r}; "
-                "generation stops there only if the model's generation config says so"
-            )
 
 
 def _answered(prompt: list[int], answer: list[int], label: str = "") -> Tokens:

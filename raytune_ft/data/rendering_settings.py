@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from raytune_ft.core.settings import Settings
 
 MCQ_TEMPLATE = "{question}\n{options}\nReply with the number of the right option.\nAnswer:"
+Reasoning = Literal["auto", "inline", "drop"]
 _SET_BY_US = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "tokenize"}
 
 
@@ -16,9 +17,14 @@ class Rendering(Settings):
     seed: int = 42
     chat: Literal["auto"] | bool = "auto"
     template_options: dict[str, Any] = Field(default_factory=dict)
+    reasoning: Reasoning = "auto"
+    keep_tokens: tuple[str, ...] = ()
     template: str = MCQ_TEMPLATE
     overlong: Literal["cut", "drop"] = "cut"
     max_tokens: int | None = Field(None, ge=2)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))  # Pydantic's own fails on the mapping
 
     @classmethod
     def as_trained(cls, origin: dict[str, Any]) -> "Rendering":
@@ -26,7 +32,9 @@ class Rendering(Settings):
         settings = origin.get("stage", {}).get("settings", {})
         given = settings | (settings.get("train") or {})
         names = ("chat", "template_options", "template", "overlong", "max_length", "max_prompt_length")
-        return cls(**{name: given[name] for name in names if given.get(name) is not None})
+        return cls(
+            **{name: given[name] for name in (*names, "reasoning", "keep_tokens") if given.get(name) is not None}
+        )
 
     @field_validator("template")
     @classmethod

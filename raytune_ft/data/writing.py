@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytune_ft.data.chat import DOUBLED_BOS, Renderer, Tokens
+from raytune_ft.data.control_tokens import AS_TEXT, MARK
 from raytune_ft.data.examples import Example
 from raytune_ft.data.intake import Intake
 from raytune_ft.data.report import Sample
@@ -102,19 +103,24 @@ class Packer:
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         # Where one token serves as both, the EOS before a document is its BOS.
         opening = [] if bos is None or (bos == eos and not self._renderer.adds_bos) else [bos]
+        counted: set[int] = set()
         for texts in self._batches():
-            for ids in self._renderer.encode(texts):
+            for (index, text), ids in zip(texts, self._renderer.encode([text for _, text in texts]), strict=True):
+                if MARK in text and index not in counted:
+                    counted.add(index)
+                    self._intake.notes[AS_TEXT] += 1
                 while ids[:2] == [bos, bos]:
                     self._intake.notes[DOUBLED_BOS] += 1
                     ids = ids[1:]
                 closing = [] if eos is None or ids[-1:] == [eos] else [eos]
                 yield (ids if ids[:1] == opening else opening + ids) + closing
 
-    def _batches(self) -> Iterator[list[str]]:
+    def _batches(self) -> Iterator[list[tuple[int, str]]]:
         texts, size = [], 0
         for index in self._order:
-            texts.append(self._intake[index])
-            size += len(texts[-1])
+            text = self._renderer.marked(self._intake[index])
+            texts.append((int(index), text))
+            size += len(text)
             if size >= _BATCH_CHARACTERS:
                 yield texts
                 texts, size = [], 0

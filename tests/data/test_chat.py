@@ -1,7 +1,9 @@
+from contextlib import nullcontext
+
 import pytest
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.chat import render_prompt
+from raytune_ft.data.chat import Renderer, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from tests.data.tokenizers_for_tests import BRIEF, assistant, letters, real_template, shown, user
 
@@ -83,7 +85,9 @@ def test_with_thinking_off_the_empty_thought_belongs_to_the_prompt(rendered):
     [text], _ = rendered({"messages": TALK[:2]}, letters(real_template("qwen3")), **options)
     assert text.endswith("assistant\n<think>\n\n</think>\n\n«A1<|im_end|>»")
     row = {"prompt": "Q", "completion": "<think>R</think>A"}
-    assert "disagrees" in rendered(row, letters(real_template("qwen3")), **options)[1]
+    with pytest.raises(InputError, match=r"line 1: .*`template_options: \{enable_thinking: true\}`.*`reasoning: drop`"):
+        rendered(row, letters(real_template("qwen3")), **options)
+    assert rendered(row, letters(real_template("qwen3")), reasoning="drop", **options)[0][0].endswith("\n«A<|im_end|>»")
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_8"])
@@ -128,11 +132,69 @@ def test_text_that_is_already_templated_gets_no_second_template_bos_or_eos(rende
     assert rendered({"text": "<s>T</s>"}, tokenizer) == rendered({"text": "T"}, tokenizer) == (["«<s>T</s>»"], "")
 
 
-def test_a_doubled_bos_and_a_missing_eos_are_warned_of(rendered):
+def test_a_doubled_bos_is_removed_and_warned_of(rendered):
     texts, warnings = rendered({"text": "<s><s>T"}, letters(bos=True))
     assert texts == ["«<s>T</s>»"] and "doubled BOS" in warnings
-    assert "missing EOS" in rendered({"text": "Text"}, letters(eos=None))[1]
-    assert "missing EOS" in rendered({"messages": TALK}, letters(real_template("smollm2")))[1]
+
+
+def test_a_model_whose_turns_end_in_plain_text_learns_to_stop(rendered):
+    [text], warnings = rendered({"messages": TALK}, letters(BRIEF.replace("</s>", "[end]")))
+    assert text == "<u>Q1[end]\n<a>«A1[end]»\n<u>Q2[end]\n<a>«A2[end]</s>»" and "missing EOS" in warnings
+    assert rendered({"messages": TALK[:2]}, letters(BRIEF.replace("</s>", "<|end|>"))) == (
+        ["<u>Q1<|end|>\n<a>«A1<|end|>»"],
+        "",
+    )
+
+
+REASONED = {"messages": [user("Q"), assistant("A", reasoning_content="R")]}
+OPENS_A_THOUGHT = BRIEF.replace("m.content", "m.content.split('</think>')[-1]").replace("<a>{%", "<a><think>\n{%")
+
+
+@pytest.mark.parametrize("reasoning", ["R", "A"])
+def test_reasoning_that_the_template_has_no_place_for_stops_the_job(rendered, reasoning):
+    row = {"messages": [user("Q"), assistant("A", reasoning_content=reasoning)]}
+    with pytest.raises(InputError, match=r"line 1: .*`reasoning: inline`.*`reasoning: drop`"):
+        rendered(row, letters(BRIEF))
+
+
+def test_the_reasoning_setting_trains_it_or_leaves_it_out(rendered):
+    tokenizer = letters(BRIEF)
+    assert trained(rendered(REASONED, tokenizer, reasoning="inline")[0][0]) == ["<think>\nR\n</think>\n\nA</s>"]
+    assert trained(rendered(REASONED, tokenizer, reasoning="drop")[0][0]) == ["A</s>"]
+    context = [user("Q"), assistant("A", reasoning_content="R", weight=0), *TALK[2:]]
+    assert trained(rendered({"messages": context}, tokenizer)[0][0]) == ["A2</s>"]
+
+
+@pytest.mark.parametrize(("row", "thought"), [(REASONED, "R"), ({"messages": [user("Q"), assistant("A")]}, "")])
+def test_a_thought_that_the_prompt_opens_is_closed_after_that_very_prompt(rendered, row, thought):
+    tokenizer = letters(OPENS_A_THOUGHT)
+    given = tokenizer.decode(render_prompt(tokenizer, "Q", Rendering()))
+    assert rendered(row, tokenizer) == ([f"{given}«{thought}\n</think>\n\nA</s>»"], "")
+
+
+def test_instructions_are_never_left_out_in_silence(rendered):
+    knows = "{% for m in messages if m.role != 'developer' and (m.role != 'system' or loop.first) %}"
+    tokenizer = letters(BRIEF.replace("{% for m in messages %}", knows.replace("loop.first", "m == messages[0]")))
+    [text], _ = rendered({"messages": [{"role": "developer", "content": "Be brief"}, *TALK]}, tokenizer)
+    assert text.startswith("<s>Be brief</s>")
+    with pytest.raises(InputError, match=r"line 1: .*no system message after the first"):
+        rendered({"messages": [*TALK[:2], {"role": "system", "content": "Now in French"}, *TALK[2:]]}, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("template", "settings", "refusal"),
+    [
+        ("{{ tone }}" + BRIEF, {"template_options": {"tone": "dry"}}, None),
+        (BRIEF, {"template_options": {"enable_thinking": False}}, None),
+        ("tone {{ tones }}" + BRIEF, {"template_options": {"tone": "dry"}}, "template_options.tone .* never reads"),
+        ("{{ tone }}" + BRIEF, {"template_options": {"tone": "dry"}, "chat": False}, "no chat template is in use"),
+        (OPENS_A_THOUGHT, {"template_options": {"enable_thinking": False}}, "enable_thinking would have no effect"),
+        (BRIEF, {"keep_tokens": ["<|usr|>"]}, r"keep_tokens: .*did you mean '<\|user\|>'"),
+    ],
+)
+def test_a_rendering_setting_acts_or_is_refused(template, settings, refusal):
+    with pytest.raises(InputError, match=refusal) if refusal else nullcontext():
+        Renderer(letters(template), Rendering(**settings)).check_settings()
 
 
 def test_no_token_joins_prompt_and_completion(prepared):

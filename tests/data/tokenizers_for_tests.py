@@ -1,6 +1,7 @@
 """Tokenizers whose counts can be worked out by hand, and real chat templates."""
 
 import importlib.util
+import re
 from functools import cache
 from pathlib import Path
 
@@ -15,11 +16,15 @@ _SPECIAL = ["</s>", "<s>", "<u>", "<a>", "<|user|>", "<|observation|>"]
 
 
 @cache
-def letters(template=None, bos=False, eos="</s>", merges=(), metaspace=False):
-    """One token for each ASCII character, but for `merges`. With `metaspace`, text gets a space in front."""
+def letters(template=None, bos=False, eos="</s>", merges=(), metaspace=False, added=()):
+    """One token for each ASCII character, but for `merges`. With `metaspace`, text gets a space in front.
+
+    The template's markers are special tokens. Those in `added` are tokens, but not special ones.
+    """
     alphabet = [*_SPECIAL, "▁", "\n", *map(chr, range(32, 127)), *(left + right for left, right in merges)]
     backend = Tokenizer(models.BPE({token: place for place, token in enumerate(alphabet)}, list(merges)))
-    backend.add_special_tokens(_SPECIAL)
+    backend.add_special_tokens([*_SPECIAL, *re.findall(r"<\|\w+\|>|<\w+_of_turn>", str(template))])
+    backend.add_tokens(list(added))
     backend.decoder = decoders.Metaspace() if metaspace else decoders.Fuse()
     if metaspace:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, TypeAdapter, ValidationInfo, field_va
 
 from raytune_ft.core.pools import Pool
 from raytune_ft.data import sources
-from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.rendering_settings import Reasoning, Rendering
 from raytune_ft.data.sources import Sources
 from raytune_ft.envs.settings import EnvData, EnvEval
 from raytune_ft.models.settings import Lora
@@ -92,6 +92,8 @@ class TrainingStage(Stage):
     keep_best: bool = False
     chat: Literal["auto"] | bool = "auto"
     template_options: dict[str, Any] = Field(default_factory=dict)
+    reasoning: Reasoning = "auto"
+    keep_tokens: tuple[str, ...] = ()
     template: str | None = None
     overlong: Literal["cut", "drop"] = "cut"
 
@@ -155,18 +157,22 @@ class TrainingStage(Stage):
     def rendering(self, seed: int) -> Rendering:
         return Rendering(
             seed=seed,
+            reasoning=self.reasoning,
+            keep_tokens=self.keep_tokens,
             max_length=self.train.max_length or _DEFAULT_LENGTH,
             **self.train.model_dump(include={"max_prompt_length"}),
             **self.model_dump(include={"chat", "template_options", "template", "overlong"}, exclude_none=True),
         )
 
     def prepare(self, tokenizer: Any, context: StageContext) -> Prepared:
+        from raytune_ft.data.chat import Renderer
         from raytune_ft.data.prepare import prepare
 
         def rows(given: Any, held_out: bool) -> Any:
             return self.env_rows(given, context, held_out) if isinstance(given, EnvData) else given
 
         rendering = self.rendering(context.task.seed)
+        Renderer(tokenizer, rendering).check_settings()
         return prepare(self.data_kind, rows(self.data, False), tokenizer, rendering, rows(self.validation, True))
 
     # What follows is for each kind of stage to fill in or change.
