@@ -153,7 +153,7 @@ def _require_joinable(address: str) -> None:
 
 def _for_other_nodes(jobs: Sequence[Job], results: str) -> dict[str, Any]:
     """A cluster's workers don't inherit the driver's environment. A Ray job's have been given the job's already."""
-    variables = {name: os.environ[name] for name in _FOR_EVERY_PROCESS}
+    variables = {name: os.environ.get(name, value) for name, value in _FOR_EVERY_PROCESS.items()}
     if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
         given = json.loads(job)["runtime_env"].get("env_vars") or {}
         variables |= spelled_out_secrets(jobs)  # only this process has them

@@ -138,7 +138,7 @@ class Document:
                     "environment's `url` and `arguments`; write the value here, or give it as an override"
                 )
         try:
-            return model.model_validate(self.values, context={"folder": self.folder})
+            return model.model_validate(self.values, context={"folder": self.folder, "where": self.where})
         except ValidationError as error:
             # A list whose items were refused is also reported as too short.
             problems = [one for one in error.errors() if one["type"] != "too_short"] or error.errors()

@@ -89,8 +89,6 @@ def read_run(folder: Path, alive: bool | None = None) -> Run:
         run.stages[name] = _read_stage(run, name, planned, settings, store.stage_folder(name, planned["key"]))
     if ledger := Ledger.current(store.path):
         run.sweep = sweep_status(store, ledger, run.alive)
-        for trial in run.sweep["trials"]:
-            trial["note"] = trial["note"] and masked(trial["note"])
     return run
 
 

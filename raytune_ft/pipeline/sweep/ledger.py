@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from raytune_ft.core.files import read_json, write_json, write_whole
+from raytune_ft.core.masking import masked
 from raytune_ft.core.secrets import with_references, without_secrets
 from raytune_ft.pipeline.document import Document
 from raytune_ft.stages.folder import FORMAT, check_format
@@ -59,6 +60,7 @@ class Ledger:
         del stored["format"]
         for trial in stored["trials"]:
             trial["params"] = _with_references(trial["params"], run / "job.yaml")
+            trial["note"] = trial["note"] and masked(trial["note"])
         return cls(**stored | {"trials": [Trial(**trial) for trial in stored["trials"]]})
 
     def save(self, run: Path) -> None:
