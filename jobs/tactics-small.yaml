@@ -12,6 +12,7 @@ stages:
       - {path: ../data/tactics/logic.jsonl, limit: 24, repeat: 2}
     validation: {path: ../data/tactics/validation.jsonl, limit: 16}
     chat: false
+    overlong: cut # a long goal loses its start
     train:
       num_train_epochs: 1
       max_minutes: 8

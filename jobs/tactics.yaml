@@ -14,6 +14,7 @@ stages:
     validation: ../data/tactics/validation.jsonl
     chat: false
     freeze_embeddings: true
+    overlong: cut # a long goal loses its start
     train:
       num_train_epochs: 2.5
       max_minutes: 240

@@ -6,6 +6,7 @@ import tempfile
 from unittest import mock
 
 from raytune_ft.core.files import read_rows
+from raytune_ft.core.plugins import Parcel
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.service import Simulators
 from raytune_ft.models import identity
@@ -55,6 +56,12 @@ def run_here(job_file, *overrides, out=None, stop_requested=lambda: False):
     return {name: task.folder for name, task in tasks.items()}
 
 
+def run_task(job, task):
+    """One stage, as it was planned. Returns its record."""
+    _work(Workplace(RunStore(task.folder.path.parents[1]), task, Inputs()), job.stages[task.name], lambda task: False)
+    return task.folder.result()
+
+
 def logged(folder, name):
     return [row[name] for row in read_rows(folder.metrics)]
 
@@ -80,5 +87,5 @@ def _work(place, stage, stop_requested):
     pools = InProcessPool(Simulators), InProcessPool(Scorers)
     context = StageContext(place.task, *pools, stop_requested=lambda: stop_requested(place.task), mirror=place.mirror)
     place.fetch()
-    with place.sent_afterwards(), mock.patch.dict(identity.known_bases):
+    with place.sent_afterwards(), mock.patch.dict(identity.known_bases), mock.patch.object(Parcel, "unpacked"):
         place.stage(stage.model_dump(mode="json", by_alias=True)).run_and_record(context)

@@ -40,9 +40,9 @@ def _training_facts(report: Mapping[str, Any]) -> dict[str, str]:
             f"{field} from '{column}'" for field, column in report["columns"].items() if field != column
         ),
         "duplicates": f"{report['duplicates']:,}",
-        "validation": f"{validation['rows']:,} rows; {report['also_in_validation']:,} training rows are also among them"
-        if validation
-        else "none",
+        "validation": f"{validation['rows']:,} rows" if validation else "none",
+        "validation dropped": validation and _counts(validation["dropped"]),
+        "validation truncated": validation and _counts(validation["truncated"]),
         "lengths": ", ".join(f"{name} {value:,}" for name, value in report["lengths"].items()),
         "tokens": f"{report['tokens']:,} an epoch, {report['loss_tokens']:,} of them under the loss",
         "steps": f"{report['steps']:,} of {report['batch_size']} rows ({report['epochs']:.2f} epochs), "

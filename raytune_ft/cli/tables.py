@@ -85,7 +85,9 @@ def show_driving(result: Mapping[str, Any]) -> None:
 
 def show_figures(figures: Mapping[str, Any]) -> None:
     numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
-    table = new_table(f"Held-out rows, scored as in {figures['scored_as']}", [], numbers)
+    trained_on = numbers.pop("trained_on", 0)
+    rows = f"Rows ({trained_on:,} of them trained on, so not held out)" if trained_on else "Held-out rows"
+    table = new_table(f"{rows}, scored as in {figures['scored_as']}", [], numbers)
     table.add_row(*(number(name, value) for name, value in numbers.items()))
     show(table)
     for fate in ("dropped", "truncated"):

@@ -21,6 +21,13 @@ class RunError(_Message):
     """Work that had started could not be finished (exit 1). The message says what to try."""
 
 
+def changed_during_run(what: str) -> RunError:
+    return RunError(
+        f"{what} changed after the run began, and results from it would be stored as those of the earlier content. "
+        "Run again to train on it as it is now, or put the earlier content back to resume"
+    )
+
+
 def first_line(error: BaseException) -> str:
     """Of a library's error, whose message may be a page long, or empty."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -15,43 +15,58 @@ from typing import Any, ClassVar
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.files import cache_folder, whole_file
+from raytune_ft.core.imported import source_files, without_comments
 from raytune_ft.core.working_dir import on_this_node, working_dir_of
-
-_stand_ins: dict[str, Path] = {}  # this node's files for those that the driver named
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """Plug-in files on their way to other nodes, each with the Python files beside it, which it may import."""
+    """Plug-ins' source files as they were keyed, for a node that lacks them and for when they are edited in mid-run."""
 
-    files: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    files: dict[str, dict[str, bytes]] = field(default_factory=dict)  # each with the modules that it imports
+    beside: dict[str, dict[str, bytes]] = field(default_factory=dict)
     unpacked: ClassVar["Parcel | None"] = None  # in this process
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> "Parcel":
-        """Of those texts that name a plug-in's file. Ray itself brings a job's folder to every node."""
+        """Of those texts that name a plug-in's file."""
         named = {where for text in texts if (where := text.rpartition(":")[0]).startswith("/")}
         files = [Path(where) for where in sorted(named) if where.endswith(".py") and Path(where).is_file()]
-        return cls({str(file): {} if working_dir_of(file) else _python_beside(file) for file in files})
+        return cls({str(file): source_files(file) for file in files})
+
+    def for_other_nodes(self) -> "Parcel":
+        """With every Python file beside them, which they may import by a computed name."""
+        beside = {
+            where: {file.name: file.read_bytes() for file in Path(where).parent.glob("*.py") if _is_readable(file)}
+            for where in self.files
+            if not working_dir_of(Path(where))  # Ray itself brings a job's folder to every node
+        }
+        return replace(self, beside=beside)
 
     def unpack(self) -> None:
-        if self == Parcel.unpacked:
-            return
-        for where, contents in self.files.items():
-            file = Path(on_this_node(where))
-            if contents and _python_beside(file) != contents:
-                key = digest_of({name: content.hex() for name, content in contents.items()})[:16]
-                file = cache_folder() / "plug-ins" / key / file.name
-                for name, content in contents.items():
-                    with whole_file(file.with_name(name)) as partial:
-                        partial.write_bytes(content)
-            _stand_ins[where] = file
         Parcel.unpacked = self
 
+    def file_at(self, where: str) -> Path:
+        file = Path(on_this_node(where))
+        paths = {file.parent / name: content for name, content in self.files[where].items()}
+        if all(_is_readable(path) and path.read_bytes() == content for path, content in paths.items()):
+            return file
+        contents = self.beside.get(where, {}) | self.files[where]
+        key = digest_of({name: content.hex() for name, content in contents.items()})[:16]
+        folder = cache_folder() / "plug-ins" / key
+        for name, content in contents.items():
+            if not (folder / name).exists():
+                with whole_file(folder / name) as partial:
+                    partial.write_bytes(content)
+        return folder / file.name
 
-def _python_beside(file: Path) -> dict[str, bytes]:
-    readable = (each for each in (file, *file.parent.glob("*.py")) if os.access(each, os.R_OK) and each.is_file())
-    return {each.name: each.read_bytes() for each in readable}
+
+def _is_readable(file: Path) -> bool:
+    return os.access(file, os.R_OK) and file.is_file()
+
+
+def _is_in_parcel(where: str) -> bool:
+    return Parcel.unpacked is not None and where in Parcel.unpacked.files
 
 
 def is_plugin(name: str) -> bool:
@@ -66,7 +81,7 @@ def resolve(name: str, folder: Path) -> str:
     where, _, thing = name.rpartition(":")
     if not where or not thing.isidentifier():
         raise ValueError(f"'{name}' should look like my_module:thing or path/to/file.py:thing")
-    if where in _stand_ins:
+    if _is_in_parcel(where):
         return name
     if where.endswith(".py"):
         file = (folder / Path(where).expanduser()).resolve()
@@ -81,17 +96,25 @@ def resolve(name: str, folder: Path) -> str:
     return name
 
 
+def file_of(name: str) -> Path | None:
+    """None for a module without a source file."""
+    where = name.rpartition(":")[0]
+    return _file_at(where) if where.endswith(".py") else _module_file(where)
+
+
 def fingerprint(name: str) -> str:
-    """Changes with the content of the plug-in's file, not with where the file lies."""
+    """Changes with the code of the plug-in and of the user's modules that it imports, not with where they lie."""
     where, _, thing = name.rpartition(":")
-    file = _file_at(where) if where.endswith(".py") else _module_file(where)
-    return digest_of([file_digest(file) if file else where, thing])
+    if (file := file_of(name)) is None:
+        return digest_of([where, thing])
+    files = source_files(file, module=None if where.endswith(".py") else where)
+    return digest_of([list(map(without_comments, files.values())), thing])
 
 
 def load(name: str) -> Any:
     where, _, thing = name.rpartition(":")
     try:
-        module = _import_file(_file_at(where)) if where.endswith(".py") else importlib.import_module(where)
+        module = _import_file(where) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:
         raise InputError(f"{where} could not be imported: {describe_failure(error)}") from error
     if not hasattr(module, thing):
@@ -110,7 +133,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 def _file_at(where: str) -> Path:
-    return _stand_ins.get(where, Path(where))
+    return Parcel.unpacked.file_at(where) if Parcel.unpacked and _is_in_parcel(where) else Path(where)
 
 
 def _module_file(module: str) -> Path | None:
@@ -124,8 +147,9 @@ def _module_file(module: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin and spec.has_location else None
 
 
-def _import_file(file: Path) -> ModuleType:
-    name = f"raytune_ft_plugin_{digest_of([str(file), file_digest(file)])[:16]}"
+def _import_file(where: str) -> ModuleType:
+    file = _file_at(where)
+    name = f"raytune_ft_plugin_{digest_of([where, file_digest(file)])[:16]}"
     if name in sys.modules:
         return sys.modules[name]
     module = ModuleType(name)

@@ -1,5 +1,6 @@
 """The base of every settings class. Nothing that defines settings may import torch, Ray or Transformers on import."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +33,12 @@ def error_at(path: Any, message: str) -> PydanticCustomError:
 def job_folder(info: ValidationInfo) -> Path:
     """Where relative paths start: the job file's folder, or the working directory for a command's arguments."""
     return Path((info.context or {}).get("folder") or Path.cwd())
+
+
+def nested_values(value: Any) -> Iterator[Any]:
+    """The value and all that it holds, at any depth."""
+    yield value
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        yield from nested_values(item)

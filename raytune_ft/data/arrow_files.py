@@ -39,7 +39,13 @@ def read_hub(source: Source) -> Iterator[Parsed]:
     try:
         # With a limit, only the start of what may be a huge set is fetched.
         rows = datasets.load_dataset(
-            name, source.subset, split=source.split or "train", revision=commit, streaming=source.limit is not None
+            name,
+            source.subset,
+            split=source.split or "train",
+            revision=commit,
+            streaming=source.limit is not None,
+            # Offline, `datasets` takes the newest copy in its cache, of whichever commit.
+            cache_dir=str(Path(datasets.config.HF_DATASETS_CACHE, "commits", commit)),
         )
         yield from _numbered(rows)
     except Exception as error:

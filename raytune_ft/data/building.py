@@ -1,5 +1,6 @@
 """Runs both passes over a stage's data, and reports on them."""
 
+import json
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -11,15 +12,19 @@ import numpy as np
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.chat import Renderer
-from raytune_ft.data.examples import NO_TRAINED_TOKENS, SCHEMAS
+from raytune_ft.data.examples import CONTEXT, NO_TRAINED_TOKENS, SCHEMAS
 from raytune_ft.data.intake import Intake, Rows, feeds_of
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report, Sample
-from raytune_ft.data.selection import Indices, generator, hold_out, repeated
+from raytune_ft.data.selection import Indices, generator, repeated
 from raytune_ft.data.shapes import Kind
+from raytune_ft.data.split import IN_VALIDATION, TRAINED_BEFORE, Split, trained_hashes
+from raytune_ft.data.trained_prompts import add_trained_prompts
 from raytune_ft.data.writing import Packer, Totals, samples_of, write_examples
 
 TRAIN, VALIDATION = "train.arrow", "validation.arrow"
+HELD_OUT_ROWS = "held_out.jsonl"
+_FEW = 0.1  # the share of rows that may be dropped for their length unasked
 
 
 @dataclass(frozen=True)
@@ -34,45 +39,86 @@ class Builder:
     kind: Kind
     tokenizer: Any
     rendering: Rendering
+    split: Split
     folder: Path
 
     def build(self, rows: Rows, validation: Rows | float | None) -> Report:
         seed = self.rendering.seed
         with ExitStack() as spools:
             intake = self._read(rows, "train on", spools)
-            held = hold_out(intake, validation, seed) if isinstance(validation, float) else np.zeros(len(intake), bool)
-            other = None
-            if validation is not None and not isinstance(validation, float):
+            held, other = np.zeros(len(intake), bool), None
+            if isinstance(validation, float):
+                held = self.split.by_fraction(intake, validation, seed)
+            elif validation is not None:
                 other = self._read(validation, "validate on", spools)
+                held, seen = self.split.overlap(intake, other)
+                intake.dropped[IN_VALIDATION], other.dropped[TRAINED_BEFORE] = int(held.sum()), int(seen.sum())
+                if held.all():
+                    raise InputError(
+                        f"{_names(intake)}: no rows to train on, since every prompt is also in {_names(other)}. "
+                        "To hold out a part of one file, write `validation: 0.1`"
+                    )
 
             order = repeated(intake, held, seed)
             chosen = len(np.unique(order))
             if self.kind == "cpt":
                 generator(seed, "documents").shuffle(order)
             train = self._write(TRAIN, intake, order, self.rendering.max_tokens)
+            add_trained_prompts(self.folder, trained_hashes(intake, train.rows))
             intake.dropped["left out by a repeat below 1"] = int((~held).sum()) - chosen
             intake.dropped["beyond max_tokens"] = chosen - len(train.rows)
 
             checked = None
             if other is not None:
-                checked = self._write(VALIDATION, other, repeated(other, np.zeros(len(other), bool), seed), None)
+                checked = self._write(VALIDATION, other, repeated(other, seen, seed), None)
             elif held.any():
                 checked = self._write(VALIDATION, intake, np.flatnonzero(held), None)
+            if checked:
+                self._write_held_out(other or intake, checked.rows)
         return self._report(intake, train, other, checked)
 
     def _read(self, rows: Rows, purpose: str, spools: ExitStack) -> Intake:
         spool = spools.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
         intake = Intake(self.kind, self.tokenizer, self.rendering, spool)
         for feed in feeds_of(rows, self.kind):
+            if self.split.rule == "prompt":
+                feed.source.require_one_split()
             intake.take(feed)
+        if self.rendering.overlong == "auto" and intake.too_long > _FEW * (len(intake) + intake.too_long):
+            raise InputError(self._too_many_too_long(intake))
         if not len(intake):
-            names = ", ".join(source.path for source, _ in intake.sources)
             why = [f"{count} dropped: {reason}" for reason, count in intake.dropped.items()] or ["it is empty"]
             if any("max_length" in reason for reason in intake.dropped):
                 why.append(f"max_length is {self.rendering.max_length}")
             why += [warning for warning in intake.warnings if not warning.endswith("gave no rows")]
-            raise InputError(f"{names}: no rows to {purpose} ({'; '.join(why)})")
+            raise InputError(f"{_names(intake)}: no rows to {purpose} ({'; '.join(why)})")
         return intake
+
+    def _too_many_too_long(self, intake: Intake) -> str:
+        assert intake.longest is not None
+        (where, longest), rendering = intake.longest, self.rendering
+        limit = rendering.max_prompt_length if longest.limit == "max_prompt_length" else rendering.limit
+        counts_answer = rendering.answer_tokens and longest.limit != "max_prompt_length"
+        answer = f", with max_completion_length's {rendering.answer_tokens:,}" if counts_answer else ""
+        remedy = "Use a model with a longer context"
+        if longest.limit != CONTEXT:
+            remedy = f"To keep them, write `{longest.limit}: {longest.needed}` under `train:`, or leave it out"
+        return (
+            f"{intake.too_long:,} of {_rows(len(intake) + intake.too_long)} of {_names(intake)} are longer than "
+            f"{longest.limit} ({limit:,} tokens); the longest, {where}, has {longest.needed:,}{answer}. {remedy}. "
+            "To do without them, give the stage `overlong: drop`; to cut their prompts' starts, `overlong: cut`"
+        )
+
+    def _write_held_out(self, intake: Intake, rows: Indices) -> None:
+        """As the files have them, so that `eval --data` takes the result."""
+        positions = np.asarray(intake.positions)
+        with (self.folder / HELD_OUT_ROWS).open("w", encoding="utf-8", errors="backslashreplace") as file:
+            for feed, (_, span) in zip(intake.feeds, intake.sources, strict=True):
+                wanted = set(positions[rows[(rows >= span.start) & (rows < span.stop)]].tolist())
+                for position, row in zip(range(max(wanted, default=-1) + 1), feed.read(), strict=False):
+                    if position in wanted:
+                        place = {"source_file": Path(row.file).name, "source_line": row.line}
+                        print(json.dumps(row.values | place, ensure_ascii=False, default=str), file=file)
 
     def _write(self, name: str, intake: Intake, order: Indices, budget: int | None) -> _Written:
         path, schema = self.folder / name, SCHEMAS[self.kind]
@@ -93,16 +139,14 @@ class Builder:
     def _report(self, intake: Intake, train: _Written, other: Intake | None, checked: _Written | None) -> Report:
         identities = np.asarray(intake.identities)
         held_out = len(checked.rows) if checked and other is None else 0
-        shared = int(np.isin(identities[train.rows], np.asarray(other.identities)).sum()) if other is not None else 0
         warnings = _warnings(intake) + self._kind_warnings(train)
-        if shared:
-            warnings.append(f"{_rows(shared)}: also in validation, whose figures will look better than they are")
         validation = None
         if checked:
             validation = {
                 "rows": len(checked.rows),
                 "dropped": _counts(other.dropped) if other is not None else {},
                 "truncated": _counts(other.truncated) if other is not None else {},
+                "trained_on": self.split.count_seen(other) if other and self.split.rule == "none" else 0,
                 "examples": checked.totals.examples,
                 "tokens": checked.totals.tokens,
                 "loss_tokens": checked.totals.loss_tokens,
@@ -116,13 +160,15 @@ class Builder:
             truncated=_counts(intake.truncated),
             held_out=held_out,
             duplicates=len(identities) - len(np.unique(identities)),
-            also_in_validation=shared,
+            also_in_validation=intake.dropped[IN_VALIDATION],
             examples=train.totals.examples,
             tokens=train.totals.tokens,
             loss_tokens=train.totals.loss_tokens,
             lengths=train.totals.spread(),
             validation=validation,
             columns=intake.columns,
+            unused_columns=list(getattr(intake, "unused", ())),
+            system_prompt=intake.system_prompt,
             warnings=warnings,
             samples=train.samples,
         )
@@ -148,6 +194,10 @@ def _warnings(intake: Intake) -> list[str]:
     if count := intake.dropped[NO_TRAINED_TOKENS]:
         warnings.append(f"{_rows(count)}: {NO_TRAINED_TOKENS}, as in a conversation without the assistant; dropped")
     return warnings
+
+
+def _names(intake: Intake) -> str:
+    return ", ".join(source.path for source, _ in intake.sources)
 
 
 def _rows(count: int) -> str:

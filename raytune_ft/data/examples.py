@@ -25,9 +25,11 @@ from raytune_ft.data.shapes import (
     prompt_of,
     supervised_of,
 )
+from raytune_ft.data.templated import holds_an_answer
 
 IGNORED = -100
 NO_TRAINED_TOKENS = "no trained tokens"
+CONTEXT = "the model's context"
 _IDS = pa.list_(pa.int32())
 SCHEMAS = {
     "cpt": pa.schema({"input_ids": _IDS}),
@@ -46,6 +48,12 @@ SCHEMAS = {
 }
 
 Shape = str | Exchange | Pair | Prompt | Question
+
+
+class TooLong(Dropped):
+    def __init__(self, limit: str, needed: int) -> None:
+        super().__init__(f"longer than {limit}")
+        self.limit, self.needed = limit, needed
 
 
 @dataclass(frozen=True)
@@ -100,11 +108,13 @@ class ExampleMaker:
         return examples, self._found
 
     def _document(self, text: str) -> Example:
-        tokens, limit = self._renderer.document(text), self._rendering.max_length
+        tokens, limit = self._renderer.document(text), self._rendering.limit
         if len(tokens.ids) < 2:
             raise Dropped(NO_TRAINED_TOKENS)
         if len(tokens.ids) > limit:
-            self._cut("text lost its end")
+            if self._rendering.overlong == "drop" or holds_an_answer(text):
+                self._require_fit(0, len(tokens.ids))
+            self._found.truncated.add("text lost its end")
         return _labelled(Tokens(tokens.ids[:limit], tokens.trained[:limit]))
 
     def _exchange(self, exchange: Exchange) -> list[Example]:
@@ -112,11 +122,13 @@ class ExampleMaker:
         sequences = [tokens for tokens in sequences if any(tokens.trained[1:])]
         if not sequences:
             raise Dropped(NO_TRAINED_TOKENS)
+        longest = max(sequences, key=lambda tokens: len(tokens.ids))
+        self._require_fit(max(tokens.trained.index(True) for tokens in sequences), len(longest.ids))
         fitted = [one for tokens in sequences if (one := self._fitted(tokens))]
         if not fitted:
             raise Dropped("completion longer than max_length")
         if len(fitted) < len(sequences):
-            self._cut("conversation lost turns")
+            self._found.truncated.add("conversation lost turns")
         return [_labelled(tokens) for tokens in fitted]
 
     def _fitted(self, tokens: Tokens) -> Tokens | None:
@@ -124,30 +136,31 @@ class ExampleMaker:
         start = tokens.trained.index(True)
         ends = [end for end, (now, then) in enumerate(pairwise([*tokens.trained, False]), 1) if now and not then]
         prompt_length = min(start, self._rendering.max_prompt_length or start)
-        end = max((end for end in ends if prompt_length + end - start <= self._rendering.max_length), default=ends[0])
+        end = max((end for end in ends if prompt_length + end - start <= self._rendering.limit), default=ends[0])
         prompt = self._fitted_prompt(tokens.ids[:start], end - start)
         if prompt is None:
             return None
         if end < ends[-1]:
-            self._cut("conversation lost turns")
+            self._found.truncated.add("conversation lost turns")
         return Tokens(prompt + tokens.ids[start:end], [False] * len(prompt) + tokens.trained[start:end])
 
     def _fitted_prompt(self, prompt: list[int], answer_length: int) -> list[int] | None:
-        room = self._rendering.max_length - answer_length
-        if room < 1 and self._rendering.overlong == "cut":
+        """None where the answer leaves no room for any of it."""
+        if (room := self._rendering.limit - answer_length) < 1:
             return None
-        return self._cut_prompt(prompt, min(room, self._rendering.max_prompt_length or room))
-
-    def _cut_prompt(self, prompt: list[int], room: int) -> list[int]:
-        if len(prompt) > room:
-            by_prompt_limit = room == self._rendering.max_prompt_length
-            self._cut("prompt lost its start", "max_prompt_length" if by_prompt_limit else "max_length")
+        if len(prompt) > (room := min(room, self._rendering.max_prompt_length or room)):
+            self._found.truncated.add("prompt lost its start")
         return self._renderer.cut_start(prompt, room)
 
-    def _cut(self, reason: str, limit: str = "max_length") -> None:
-        if self._rendering.overlong == "drop":
-            raise Dropped(f"longer than {limit}")
-        self._found.truncated.add(reason)
+    def _require_fit(self, prompt_length: int, length: int) -> None:
+        """Past this, a row is cut only where the stage asks for that."""
+        rendering = self._rendering
+        if rendering.overlong == "cut":
+            return
+        if length > rendering.limit:
+            raise TooLong("max_length" if rendering.max_length else CONTEXT, length)
+        if prompt_length > (rendering.max_prompt_length or prompt_length):
+            raise TooLong("max_prompt_length", prompt_length)
 
     def _pair(self, pair: Pair) -> Example:
         sides = [self._renderer.sequences(pair.prompt, answer) for answer in (pair.chosen, pair.rejected)]
@@ -160,7 +173,9 @@ class ExampleMaker:
         chosen, rejected = (tokens.ids[len(shared) :] for [tokens] in sides)
         if chosen == rejected:
             raise Dropped("chosen and rejected are the same")
-        prompt = self._fitted_prompt(shared, max(len(chosen), len(rejected)))
+        answer_length = max(len(chosen), len(rejected))
+        self._require_fit(len(shared), len(shared) + answer_length)
+        prompt = self._fitted_prompt(shared, answer_length)
         if prompt is None:
             raise Dropped("completion longer than max_length")
         shown = [_answered(prompt, chosen, "chosen"), _answered(prompt, rejected, "rejected")]
@@ -168,13 +183,17 @@ class ExampleMaker:
 
     def _prompt(self, prompt: Prompt, values: dict[str, Any]) -> Example:
         ids = self._renderer.prompt_ids(prompt)
-        ids = self._cut_prompt(ids, self._rendering.max_prompt_length or len(ids))
+        self._require_fit(len(ids), len(ids) + self._rendering.answer_tokens)
+        if (fitted := self._fitted_prompt(ids, self._rendering.answer_tokens)) is None:
+            raise Dropped("max_completion_length leaves no room for a prompt within max_length")
+        ids = fitted
         row = json.dumps(values | {"prompt": prompt.content}, default=str)
         return Example({"prompt_ids": ids, "row": row}, [_answered(ids, [])])
 
     def _question(self, question: Question) -> Example:
         ids, digits = self._mcq.uncut(question.question, question.options)
-        ids = self._cut_prompt(ids, self._mcq.max_length)
+        self._require_fit(len(ids), len(ids))
+        ids = self._fitted_prompt(ids, 0) or ids
         return Example(asdict(question), [_answered(ids, [digits[question.answer]])])
 
 

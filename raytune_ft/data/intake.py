@@ -13,7 +13,8 @@ from typing import IO, Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import BadRow, Fields
-from raytune_ft.data.examples import ExampleMaker, Shape, shape_of
+from raytune_ft.data.examples import ExampleMaker, Shape, TooLong, shape_of
+from raytune_ft.data.prompt_hashes import prompt_hashes, system_prompt_of
 from raytune_ft.data.questions import Counting, Question, infer_counting
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.rows import Row, rows_and_faults
@@ -48,13 +49,19 @@ def feeds_of(rows: Rows, kind: Kind) -> list[Feed]:
 
 
 class Intake:
-    """Holds 16 bytes of memory for each kept row, whatever its size. A CPT document is kept as text."""
+    """Holds 48 bytes of memory for each kept row, whatever its size. A CPT document is kept as text."""
 
     def __init__(self, kind: Kind, tokenizer: Any, rendering: Rendering, spool: IO[bytes]) -> None:
         self._kind, self._rendering, self._spool = kind, rendering, spool
         self._make = ExampleMaker(tokenizer, rendering)
         self._offsets = array("q")
         self.identities = array("Q")
+        self.prompts = array("Q")  # each row's PromptHashes
+        self.positions = array("q")  # each row's place in its feed
+        self.feeds: list[Feed] = []
+        self.system_prompt: str | None = None  # where every row has the same one
+        self.longest: tuple[str, TooLong] | None = None  # of the rows dropped for their length
+        self.too_long = 0
         self.sources: list[tuple[Source, range]] = []
         self.dropped: Counter[str] = Counter()
         self.truncated: Counter[str] = Counter()
@@ -73,17 +80,23 @@ class Intake:
         source, start = feed.source, len(self)
         counting = cache(lambda: _counting(feed))
         first_fault = ""
-        for row in feed.read():
+        for position, row in enumerate(feed.read()):
             try:
                 self._keep(row, source, counting)
+                self.positions.append(position)
             except Dropped as reason:
                 self.dropped[str(reason)] += 1
+                if isinstance(reason, TooLong):
+                    self.too_long += 1
+                    if self.longest is None or reason.needed > self.longest[1].needed:
+                        self.longest = row.where, reason
             except BadRow as fault:
                 if not source.skip_bad_rows:
                     raise InputError(f"{row.where}: {fault}") from None
                 self.dropped[BAD_ROW] += 1
                 first_fault = first_fault or f"{Path(row.file).name}, {row.unit} {row.line}: {fault}"
         self.sources.append((source, range(start, len(self))))
+        self.feeds.append(feed)
         if first_fault:
             self.warnings.append(f"bad rows were skipped, the first at {first_fault}")
         if start == len(self):
@@ -104,6 +117,9 @@ class Intake:
             self.notes.update(found.notes)
         self.columns = fields.used | self.columns
         self.identities.append(identity)
+        self.prompts.extend(prompt_hashes(shape, fields))
+        system_prompt = system_prompt_of(shape)
+        self.system_prompt = system_prompt if not len(self) or system_prompt == self.system_prompt else None
         self._offsets.append(self._spool.tell())
         pickle.dump(kept, self._spool)
 

@@ -18,7 +18,7 @@ class McqEncoder:
 
     def __init__(self, tokenizer: Any, rendering: Rendering) -> None:
         self.renderer = Renderer(tokenizer, rendering)
-        self.max_length = min(rendering.max_length, rendering.max_prompt_length or rendering.max_length)
+        self.max_length = min(rendering.limit, rendering.max_prompt_length or rendering.limit)
         self._rendering = rendering
         self._digits_after: dict[str, tuple[list[int], list[int]]] = {}
 
@@ -31,7 +31,7 @@ class McqEncoder:
         ids, option_ids = self.uncut(row["question"], [row["options"][place] for place in order])
         teacher = row.get("teacher_probs")
         return {
-            "input_ids": self.renderer.cut_start(ids, self.max_length),
+            "input_ids": self.renderer.cut_start(ids, self.max_length) if self._rendering.overlong == "cut" else ids,
             "option_ids": option_ids,
             "answer": order.index(row["answer"]),
             "teacher_probs": None if teacher is None else [teacher[place] for place in order],

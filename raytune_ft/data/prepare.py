@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,15 +14,17 @@ from datasets.table import MemoryMappedTable
 from filelock import FileLock
 
 from raytune_ft.core.digests import digest_of, file_digest
-from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.errors import InputError, RunError, changed_during_run
 from raytune_ft.core.files import cache_folder, whole_folder, write_json
-from raytune_ft.data.building import TRAIN, VALIDATION, Builder
+from raytune_ft.data.building import HELD_OUT_ROWS, TRAIN, VALIDATION, Builder
 from raytune_ft.data.intake import Rows, sources_among
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report
 from raytune_ft.data.rows import interpreted, rows_and_faults
 from raytune_ft.data.shapes import Kind, kind_of
 from raytune_ft.data.sources import Source, existing_files, fingerprint
+from raytune_ft.data.split import Split
+from raytune_ft.data.trained_prompts import Hashes, read_trained_prompts
 
 __all__ = ["Kind", "Prepared", "detect_kind", "prepare"]
 
@@ -34,40 +36,72 @@ class Prepared:
     train: Dataset
     validation: Dataset | None
     report: Report
-    key: str
+    folder: Path
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    @property
+    def trained_prompts(self) -> Hashes:
+        return read_trained_prompts(self.folder)
+
+    @property
+    def held_out_rows(self) -> Path:
+        return self.folder / HELD_OUT_ROWS
 
 
 def prepare(
-    kind: Kind, rows: Rows, tokenizer: Any, rendering: Rendering, validation: Rows | float | None = None
+    kind: Kind,
+    rows: Rows,
+    tokenizer: Any,
+    rendering: Rendering,
+    validation: Rows | float | None = None,
+    split: Split | None = None,
+    keyed: Sequence[str | None] | None = None,
 ) -> Prepared:
+    """`keyed` holds the fingerprints that `rows` and `validation` had when the stage got its key."""
     if isinstance(validation, int | float):
         validation = float(validation) or None
-    settings = rendering.model_dump(mode="json")
-    key = digest_of([_code(), kind, _content(rows), _content(validation), _tokenizer_digest(tokenizer), settings])[:32]
+    split = split if split and validation is not None else Split(split.rule if split else "prompt")
+    given, settings = (rows, validation), rendering.model_dump(mode="json")
+    keyed = keyed or list(map(_fingerprint, given))
+    contents = [[known, _beside_content(one)] for known, one in zip(keyed, given, strict=True)]
+    key = digest_of([_code(), kind, contents, _tokenizer_digest(tokenizer), settings, split.fingerprint()])[:32]
     folder = cache_folder() / "data" / key
+
+    def require_unchanged() -> None:
+        for known, one in zip(keyed, given, strict=True):
+            if known != _fingerprint(one):
+                raise changed_during_run(", ".join(source.path for source in _sources(one)))
+
+    def build(scratch: Path) -> Report:
+        require_unchanged()
+        report = Builder(kind, tokenizer, rendering, split, scratch).build(rows, validation)
+        require_unchanged()
+        return report
+
     if not _is_whole(folder):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
                 if not _is_whole(folder):
-                    _build(folder, kind, rows, tokenizer, rendering, validation)
+                    _build(folder, build)
         except OSError as error:
             raise RunError(
                 f"can't write to {folder.parent}: {error}. Set RAYTUNE_FT_CACHE to another folder."
             ) from error
     report = Report.from_json(json.loads((folder / _REPORT).read_text(encoding="utf-8"))["report"])
     held_out = _mapped(folder / VALIDATION) if report.validation else None
-    return Prepared(_mapped(folder / TRAIN), held_out, report, key)
+    return Prepared(_mapped(folder / TRAIN), held_out, report, folder)
 
 
-def _build(
-    folder: Path, kind: Kind, rows: Rows, tokenizer: Any, rendering: Rendering, validation: Rows | float | None
-) -> None:
+def _build(folder: Path, build: Callable[[Path], Report]) -> None:
     for left_by_a_killed_process in folder.parent.glob(f".{folder.name}.*.partial"):
         shutil.rmtree(left_by_a_killed_process, ignore_errors=True)
     with whole_folder(folder) as scratch:
-        report = Builder(kind, tokenizer, rendering, scratch).build(rows, validation)
-        sizes = {file.name: file.stat().st_size for file in scratch.glob("*.arrow")}
+        report = build(scratch)
+        sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
         write_json(scratch / _REPORT, {"report": report.to_json(), "sizes": sizes})
 
 
@@ -84,13 +118,21 @@ def _mapped(file: Path) -> Dataset:
     return Dataset(MemoryMappedTable.from_file(str(file)), fingerprint=digest_of([file.parent.name, file.name])[:16])
 
 
-def _content(rows: Rows | float | None) -> Any:
+def _sources(rows: Rows | float | None) -> list[Source]:
+    return [] if rows is None or isinstance(rows, float) else sources_among(rows)
+
+
+def _fingerprint(rows: Rows | float | None) -> str | None:
+    return fingerprint(sources) if (sources := _sources(rows)) else None
+
+
+def _beside_content(rows: Rows | float | None) -> Any:
     if rows is None or isinstance(rows, float):
         return rows
     if sources := sources_among(rows):
         # The report's warnings name files, so their names count here, though their folders don't.
         files = [existing_files(source) + source.unread_files() for source in sources if not source.on_hub]
-        return [fingerprint(sources), [[file.name for file in listed] for listed in files]]
+        return [[file.name for file in listed] for listed in files]
     return hashlib.sha256(json.dumps(list(rows), default=str).encode()).hexdigest()
 
 

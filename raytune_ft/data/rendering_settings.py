@@ -1,5 +1,6 @@
 """How rows become tokens."""
 
+import sys
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -9,10 +10,15 @@ from raytune_ft.core.settings import Settings
 MCQ_TEMPLATE = "{question}\n{options}\nReply with the number of the right option.\nAnswer:"
 Reasoning = Literal["auto", "inline", "drop"]
 _SET_BY_US = {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "tokenize"}
+_SEQUENCE_LENGTH = 1024
+
+Overlong = Literal["auto", "cut", "drop"]
 
 
 class Rendering(Settings):
-    max_length: int = Field(2048, ge=2)
+    max_length: int | None = Field(None, ge=2)
+    context_length: int | None = None  # the model's, where it states one
+    answer_tokens: int = 0  # of the limit, kept free for an answer that is yet to be sampled
     max_prompt_length: int | None = Field(None, ge=1)
     seed: int = 42
     chat: Literal["auto"] | bool = "auto"
@@ -20,7 +26,7 @@ class Rendering(Settings):
     reasoning: Reasoning = "auto"
     keep_tokens: tuple[str, ...] = ()
     template: str = MCQ_TEMPLATE
-    overlong: Literal["cut", "drop"] = "cut"
+    overlong: Overlong = "auto"
     max_tokens: int | None = Field(None, ge=2)
 
     def __hash__(self) -> int:
@@ -35,6 +41,16 @@ class Rendering(Settings):
         return cls(
             **{name: given[name] for name in (*names, "reasoning", "keep_tokens") if given.get(name) is not None}
         )
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that a row may have."""
+        return self.max_length or self.context_length or sys.maxsize
+
+    @property
+    def sequence_length(self) -> int:
+        """Of packed pretraining text, which has no length of its own."""
+        return self.max_length or min(_SEQUENCE_LENGTH, self.limit)
 
     @field_validator("template")
     @classmethod

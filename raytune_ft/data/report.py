@@ -26,7 +26,7 @@ class Report:
     truncated: dict[str, int]
     held_out: int
     duplicates: int
-    also_in_validation: int
+    also_in_validation: int  # and so among the dropped
     # One epoch of training, after repeats and packing.
     examples: int
     tokens: int
@@ -34,6 +34,8 @@ class Report:
     lengths: dict[str, int]
     validation: dict[str, Any] | None
     columns: dict[str, str]
+    unused_columns: list[str]
+    system_prompt: str | None  # where every row has the same one
     warnings: list[str]
     samples: list[Sample]
 

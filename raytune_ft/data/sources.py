@@ -2,9 +2,10 @@
 
 import codecs
 import glob
+import os
 import re
+import unicodedata
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from raytune_ft.core import commits
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.settings import Settings, job_folder
@@ -37,7 +39,11 @@ FORMATS = {
 }
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _NOT_DATA = re.compile(r"(readme|license)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|_success", re.IGNORECASE)
-_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+}
 
 
 class Source(Settings):
@@ -52,6 +58,7 @@ class Source(Settings):
     answers_from: Literal[0, 1, "text"] | None = None
     separator: str | None = Field(None, min_length=1, max_length=1)
     header: bool | None = None
+    quotes: bool | None = None
     encoding: str | None = None
     text_rows: Literal["file", "paragraph", "line"] | None = None
 
@@ -74,8 +81,10 @@ class Source(Settings):
             raise ValueError(f"'{path}' is an address; give a local path, or a hub data set as owner/name")
         folder = job_folder(info).resolve()
         local = folder / Path(path).expanduser()
-        if local.exists():
-            return str(local.resolve())
+        # macOS stores accents decomposed, and people type them composed.
+        for spelled in (path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))):
+            if (found := folder / Path(spelled).expanduser()).exists():
+                return str(found.resolve())
         if glob.has_magic(path):
             return str(Path(glob.escape(str(folder))) / Path(path).expanduser())
         could_be_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not local.parent.exists()
@@ -93,7 +102,7 @@ class Source(Settings):
                 swapped = isinstance(column, str) and column in USUAL_NAMES
                 hint = f"write it as {{{column}: {field}}}" if swapped else did_you_mean(field, USUAL_NAMES)
                 raise ValueError(f"'{field}' is not a field that rows are read into; {hint}")
-            if isinstance(column, tuple) and field not in ("options", "teacher_probs"):
+            if isinstance(column, tuple) and field not in ("options", "teacher_probs", "input"):
                 raise ValueError(f"'{field}' takes one column, not a list")
         return columns
 
@@ -124,23 +133,45 @@ class Source(Settings):
         if not files:
             cause = f"can't tell the format of {found[0]}" if found else f"no data files at {self.path}"
             raise ValueError(f"{cause}; the formats are {', '.join(FORMATS)}, compressed or not")
-        splits = {file: self._split_of(file) for file in files}
-        if self.split:
-            files = [file for file in files if _SPLITS.get(self.split, self.split) in splits[file]]
-            if not files:
-                raise ValueError(f"no file at {self.path} has the split '{self.split}' in its name")
-        elif Path(self.path).is_dir():
-            named = sorted({word for words in splits.values() for word in words if word in _SPLITS})
-            if "train" in named and len(named) > 1:
-                raise ValueError(f"{self.path} holds {' and '.join(named)} files; choose with `split:` or a glob")
-        return files
+        if self.split in (None, "all"):
+            return files
+        wanted, words = _SPLITS.get(self.split, self.split), _words(files)
+        if wanted == "train" and not any(wanted in some for some in words.values()):
+            chosen = [file for file in files if _SPLITS.keys().isdisjoint(words[file])]
+        else:
+            chosen = [file for file in files if wanted in words[file]]
+            chosen = chosen or [file for file in files if wanted in _words_of(file.parent.name)]
+        if not chosen:
+            raise ValueError(f"no file at {self.path} has the split '{self.split}' in its name")
+        return chosen
+
+    def require_one_split(self) -> None:
+        """A folder or glob that takes in test or validation files beside others is most likely a slip."""
+        if self.split or self.on_hub or not (files := data_files(self.path)):
+            return
+        splits = {file: words & _SPLITS.keys() for file, words in _words(files).items()}
+        shared = set.intersection(*splits.values())
+        is_corpus = all(format_of(file) == "text" for file in files) and not any("train" in s for s in splits.values())
+        if not is_corpus and (apart := [file for file in files if splits[file] - shared - {"train"}]):
+            others = [file for file in files if splits[file] != splits[apart[0]]]
+            raise InputError(
+                f"{self.path} takes in {apart[0].name} beside {others[0].name}. Choose one split, as in "
+                f"`{{path: {self.path}, split: train}}`, or write `split: all`"
+            )
 
     def unread_files(self) -> list[Path]:
         return [] if self.on_hub else [file for file in _listed(self.path) if not format_of(file)]
 
-    def _split_of(self, file: Path) -> set[str]:
-        name = str(file.relative_to(self.path)) if Path(self.path).is_dir() else f"{file.parent.name}/{file.name}"
-        return {_SPLITS.get(word, word) for word in re.split(r"[\W_]+", name.lower())}
+
+def _words(files: list[Path]) -> dict[Path, set[str]]:
+    """Of each file's path, below the folder that they have in common."""
+    top = os.path.commonpath([file.parent for file in files])
+    return {file: _words_of(str(file.relative_to(top))) for file in files}
+
+
+def _words_of(name: str) -> set[str]:
+    words = re.split(r"[\W_]+", name.lower())
+    return {_SPLITS.get(word.rstrip("0123456789"), word) for word in words}
 
 
 def data_files(path: str) -> list[Path]:
@@ -186,10 +217,14 @@ def existing_files(source: Source) -> list[Path]:
 
 def fingerprint(sources: Sequence[Source]) -> str:
     """Changes with the sources' content and settings, not with where they lie."""
-    return digest_of([[source.model_dump(mode="json", exclude={"path"}), _content(source)] for source in sources])
+    return digest_of([[_settings(source), content_of(source)] for source in sources])
 
 
-def _content(source: Source) -> Any:
+def _settings(source: Source) -> dict[str, Any]:
+    return source.model_dump(mode="json", exclude={"path", "revision"}, exclude_defaults=True)
+
+
+def content_of(source: Source) -> Any:
     if source.on_hub:
         return [source.path, hub_commit(source.path, source.revision)]
     try:
@@ -198,10 +233,13 @@ def _content(source: Source) -> Any:
         raise InputError(f"{error.filename} can't be read: {error.strerror}") from None
 
 
-@cache
 def hub_commit(path: str, revision: str | None) -> str:
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
         return revision
+    return commits.pinned(path, revision, lambda: _newest_commit(path, revision))
+
+
+def _newest_commit(path: str, revision: str | None) -> str:
     from huggingface_hub import HfApi
 
     name = path.removeprefix(HUB)

@@ -75,7 +75,7 @@ class Packer:
         self.first: list[Example] = []
 
     def __iter__(self) -> Iterator[Example]:
-        length, room = self._renderer.rendering.max_length, self._budget
+        length, room = self._renderer.rendering.sequence_length, self._budget
         pending: list[int] = []
         for ids in self._documents():
             self.documents += 1

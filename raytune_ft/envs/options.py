@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ConfigDict, ValidationInfo
+from pydantic_core import to_jsonable_python
 
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import did_you_mean
-from raytune_ft.core.secrets import resolved
+from raytune_ft.core.secrets import resolved, without_secrets
 from raytune_ft.core.settings import Settings, error_at, job_folder
 
 
@@ -50,7 +51,17 @@ class Choice(Settings):
         checked = built_in[use].model_validate(options, context=info.context)
         return given | checked.model_dump(mode="json", by_alias=True)
 
-    def _digest(self, leave_out: set[str], **by_content: str) -> str:
-        """`by_content` stands in for options that name a file or a model."""
-        use = plugins.fingerprint(self.use) if plugins.is_plugin(self.use) else self.use
-        return digest_of(self.model_dump(mode="json", exclude=leave_out) | {"use": use} | by_content)
+    def _digest(self, built_in: type[Settings] | None, leave_out: set[str], **more: Any) -> str:
+        """Options at their defaults are left out, so that a new one changes no key."""
+        own = self.model_dump(mode="json", include=set(type(self).model_fields), exclude_defaults=True)
+        if built_in is None:
+            return digest_of([own | {"use": plugins.fingerprint(self.use)}, without_secrets(self.model_extra)])
+        defaults = {
+            field.alias or name: to_jsonable_python(field.get_default(call_default_factory=True))
+            for name, field in built_in.model_fields.items()
+            if not field.is_required()
+        }
+        options = {name: value for name, value in (self.model_extra or {}).items() if value != defaults.get(name, ...)}
+        if "arguments" in options:  # an adapter hands them to the user's code
+            options["arguments"] = without_secrets(options["arguments"])
+        return digest_of([own, {name: value for name, value in options.items() if name not in leave_out} | more])

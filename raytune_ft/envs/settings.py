@@ -62,7 +62,7 @@ class EnvSpec(Choice):
     def fingerprint(self) -> str:
         adapter = self.use in _ADAPTED and self.options["adapter"]
         by_content = {"adapter": plugins.fingerprint(adapter)} if adapter else {}
-        return self._digest(_ONLY_HOW_IT_RUNS if self.use in BUILT_IN else set(), **by_content)
+        return self._digest(OPTIONS.get(self.use), _ONLY_HOW_IT_RUNS, **by_content)
 
 
 class _Driven(Settings):
@@ -76,7 +76,7 @@ class _Driven(Settings):
         return self
 
     def fingerprint(self) -> str:
-        return digest_of(self.model_dump(mode="json") | {"env": self.env.fingerprint()})
+        return digest_of(self.model_dump(mode="json", exclude_defaults=True) | {"env": self.env.fingerprint()})
 
 
 class EnvData(_Driven):

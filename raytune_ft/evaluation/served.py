@@ -73,7 +73,7 @@ def score_gguf(
     tokenizer, rendering = load_tokenizer(tokenizer_of), training_rendering(file)
     kind = "mcq" if kind == "mcq" else "sft"
     prepared = prepare(kind, sources, tokenizer, rendering)
-    with serve(file, llama_cpp, context=rendering.max_length + 2, threads=_threads()) as server:
+    with serve(file, llama_cpp, context=prepared.report.lengths["max"] + 2, threads=_threads()) as server:
         if differences := token_differences(server, tokenizer, 0, []):
             raise InputError(f"the tokenizer of '{tokenizer_of.path}' is not that of {file.name}: {differences[0]}")
         if kind == "mcq":

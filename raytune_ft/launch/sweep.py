@@ -48,6 +48,7 @@ def run_sweep(plan: SweepPlan, watcher: Watcher | None = None) -> dict[str, Any]
 
             search(session, plan, queue)
         queue.save()
+        plan.require_unchanged(queue.ledger)
         best = _winner(queue)
         winner = plan.job(None if best.is_own else best.params)
         write_whole(store.path / "best.yaml", winner.to_yaml())

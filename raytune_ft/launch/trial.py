@@ -48,6 +48,7 @@ class TrialRunner:
         trial = ledger.trials[number]
         job = self.plan.job(None if trial.is_own else trial.params)
         *earlier, swept = self.plan.chain(job)
+        self.plan.require_unchanged(ledger)
         swept = replace(swept, trial=number)
         report_rungs = self._reporter(swept, reported={int(rung) for rung in trial.rungs})
 

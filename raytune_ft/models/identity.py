@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from raytune_ft.core import commits
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json
@@ -11,13 +12,28 @@ from raytune_ft.models.settings import ModelSpec
 
 ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 known_bases: dict[str, str] = {}  # by an adapter's folder: where its base lies on this node, whatever its config says
 
 
 def pin(spec: ModelSpec) -> ModelSpec:
     """The same model with a hub branch replaced by its commit, so that every worker and stage loads the same one."""
-    config = config_file(spec)
-    return spec if spec.folder else spec.model_copy(update={"revision": config.parent.name})
+    if spec.folder:
+        config_file(spec)
+        return spec
+    commit = commits.pinned(spec.path, spec.revision, lambda: config_file(spec).parent.name)
+    return spec.model_copy(update={"revision": commit})
+
+
+def context_length(spec: ModelSpec) -> int | None:
+    """The positions that the model was made for. None for one that states no limit, as a state-space model."""
+    config = read_json(config_file(adapter_base(spec) or spec))
+    config = config.get("text_config") or config
+    stated = next((config[name] for name in _CONTEXT_KEYS if config.get(name)), None)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if stated and rope.get("rope_type", rope.get("type")) == "yarn":  # users add it without raising the limit
+        return max(stated, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", stated)))
+    return stated
 
 
 def fingerprint(spec: ModelSpec) -> str:
@@ -98,5 +114,6 @@ def _content(folder: Path) -> dict[str, str]:
 def _tokenizer_content(name: str) -> Any:
     path = Path(name)
     if not path.is_absolute():
-        return [name, _hub_file(name, None, ["tokenizer_config.json", "tokenizer.json"]).parent.name]
+        files = ["tokenizer_config.json", "tokenizer.json"]
+        return [name, commits.pinned(name, None, lambda: _hub_file(name, None, files).parent.name)]
     return file_digest(path) if path.is_file() else _content(path)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from raytune_ft.core.errors import InputError
@@ -20,8 +21,10 @@ def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = T
     device = Device.best().kind if job.resources.device == "auto" else job.resources.device
     simulators, scorers = InProcessPool(Simulators), InProcessPool(Scorers)
     reports = {}
+    trained: dict[str | None, bytes] = {}  # the prompts that each stage's model will have seen
     for name, task in tasks.items():
-        stage = job.stages[name]
+        stage = job.stages[name].for_task(task)
+        task = replace(task, earlier_prompts=task.earlier_prompts + trained.get(stage.parent, b""))
         context = StageContext(task, simulators, scorers, device, will_run=will_run)
         try:
             spelled_out = _check_secrets(stage)
@@ -30,6 +33,7 @@ def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = T
                 reports[name]["warnings"] = [*reports[name].get("warnings", ()), *spelled_out]
         except InputError as error:
             raise InputError(f"stage {name}: {error}") from error
+        trained[name] = task.trained_prompts().tobytes() + reports[name].pop("trained_prompts", b"")
     return reports
 
 

@@ -5,15 +5,14 @@ What Ray unpacked on every node, or what a node sees anyway, is read there. The 
 
 import glob
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of, file_digest
+from raytune_ft.core.settings import nested_values
 from raytune_ft.core.working_dir import on_this_node, working_dir_of
 from raytune_ft.data.sources import Source, data_files
 from raytune_ft.models.identity import adapter_base, model_files
@@ -69,15 +68,14 @@ class Inputs:
     @classmethod
     def gather(cls, stage: Stage, task: StageTask, store: RunStore, lacking: Collection[str] = ()) -> "Inputs":
         """`lacking` holds the paths that some node has been found not to see."""
-        values = list(_values([stage, task.source]))
+        values = list(nested_values([stage, task.source]))
         models = [value for value in values if isinstance(value, ModelSpec)]
         bases = {one.path: base.path for one in models if one.folder and (base := adapter_base(one)) and base.folder}
         weights = {*(one.path for one in models if one.folder), *bases.values()}
         found = {Input(path) for path in weights}
         found |= {Input(one.tokenizer) for one in models if one.tokenizer and Path(one.tokenizer).is_absolute()}
         found |= {Input(one.path, is_data=True) for one in values if isinstance(one, Source) and not one.on_hub}
-        names = [value for value in values if isinstance(value, str)]
-        inputs = cls(bases=bases, plug_ins=plugins.Parcel.of(names))
+        inputs = cls(bases=bases, plug_ins=task.plug_ins.for_other_nodes())
         has_copies = store.holds(INPUTS)
         for one in found:
             is_temporary = working_dir_of(Path(one.path)) is not None
@@ -120,11 +118,3 @@ def _copy_of(one: Input, store: RunStore, *, make: bool) -> Copy | None:
     for name, file in missing.items():
         store.take_in(file, f"{folder}/{name}")
     return Copy(folder, "" if path.is_dir() else path.name if path.is_file() else "**")
-
-
-def _values(value: Any) -> Iterator[Any]:
-    yield value
-    if isinstance(value, BaseModel):
-        value = dict(value)
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        yield from _values(item)

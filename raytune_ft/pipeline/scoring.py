@@ -10,9 +10,12 @@ from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prepare import detect_kind, prepare
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
+from raytune_ft.data.split import Split
+from raytune_ft.data.trained_prompts import read_trained_prompts
 from raytune_ft.evaluation.answering import ModelAnswerer
 from raytune_ft.evaluation.figures import means
 from raytune_ft.models.devices import Device
+from raytune_ft.models.identity import context_length
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.origin import newest_first, read_origin, start_within_run
 from raytune_ft.models.settings import ModelSpec
@@ -40,7 +43,9 @@ def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
     stage, record = _stage_for(origin, sources)
     seed, tokenizer = origin.get("seed", 42), load_tokenizer(spec)
     # As validation rows, which no token budget cuts and no seed shuffles.
-    prepared = prepare(stage.data_kind, sources, tokenizer, stage.rendering(seed), validation=sources)
+    rendering = stage.rendering(seed).model_copy(update={"context_length": context_length(spec)})
+    split = Split("none", read_trained_prompts(spec.folder))
+    prepared = prepare(stage.data_kind, sources, tokenizer, rendering, sources, split)
     assert prepared.validation is not None and prepared.report.validation is not None
 
     def loaded(which: ModelSpec) -> Any:
@@ -55,7 +60,7 @@ def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
     parts = ValidatorParts(prepared.validation, tokenizer, starting_model, InProcessPool(Scorers), seed, True, budget)
     with device.autocast():
         figures = means(stage.validator(parts)(loaded(spec)))
-    counts = {name: prepared.report.validation[name] for name in ("rows", "dropped", "truncated")}
+    counts = {name: prepared.report.validation[name] for name in ("rows", "trained_on", "dropped", "truncated")}
     return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": stage.kind}
 
 

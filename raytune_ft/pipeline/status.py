@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from raytune_ft.evaluation.driving import without_replays
+from raytune_ft.pipeline.format_1.faults import known_faults
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.stages.folder import StageFolder
@@ -18,6 +19,12 @@ def run_status(store: RunStore) -> dict[str, Any]:
         | _as_shown(store, stage_status(store.stage_folder(name, stage["key"]), alive))
         for name, stage in record["stages"].items()
     }
+    for name, stage in stages.items():
+        if record.get("format") == 1 or stage["key"] in record.get("format_1_keys", ()):
+            stage["warnings"] = [
+                *stage.get("warnings", ()),
+                *known_faults(store.stage_folder(name, stage["key"]), stage),
+            ]
     status = {"name": record.get("name"), "folder": store.shown(store.path), "stages": stages}
     ledger = Ledger.current(store.path)
     return status | {"sweep": sweep_status(store, ledger, alive)} if ledger else status

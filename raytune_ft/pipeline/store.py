@@ -24,6 +24,7 @@ from raytune_ft.models.identity import ADAPTER_CONFIG
 from raytune_ft.models.origin import read_origin
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.job import Job
+from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.stages import syncing
 from raytune_ft.stages.base import StageTask
 from raytune_ft.stages.folder import FORMAT, StageFolder, check_format
@@ -112,13 +113,28 @@ class RunStore:
         return record
 
     def record_job(self, job: Job, tasks: Mapping[str, StageTask]) -> None:
-        self.record()  # never write over a newer format
+        earlier = self.record()  # never write over a newer format
         stages = {
             name: {"kind": stage.kind, "key": tasks[name].key, "from": stage.parent, "trains": stage.trains}
             for name, stage in job.stages.items()
         }
+        commits = {name: commit for task in tasks.values() for name, commit in task.commits.items()}
+        record = {"format": FORMAT, "name": job.name, "stages": stages, "commits": commits}
+        if self.has_format_1_work():
+            taken_on = {task.key: task.fingerprint for task in tasks.values() if task.format == 1}
+            record["format_1_keys"] = earlier.get("format_1_keys", {}) | taken_on
         write_whole(self.job_file, job.to_yaml())
-        write_json(self._record_file, {"format": FORMAT, "name": job.name, "stages": stages})
+        write_json(self._record_file, record)
+
+    def has_format_1_work(self) -> bool:
+        return "format_1_keys" in (record := self.record()) or record.get("format") == 1
+
+    def commits_in_use(self) -> dict[str, str]:
+        """What the hub's branches stood for when the run began. Once it is done, they are looked up afresh."""
+        record, ledger = self.record(), Ledger.current(self.path)
+        folders = (self.stage_folder(name, stage["key"]) for name, stage in record["stages"].items())
+        is_done = all((folder.path / "result.json").exists() for folder in folders)
+        return {} if is_done and (ledger is None or ledger.confirmation) else record.get("commits", {})
 
     def last_trained_model(self) -> Path:
         for name, stage in reversed(self.record()["stages"].items()):
@@ -257,7 +273,8 @@ def _is_named(name: PurePosixPath) -> bool:
 def _is_small(name: PurePosixPath) -> bool:
     is_text = name.suffix in (".json", ".jsonl", ".yaml", ".csv", ".md", ".log", ".html")
     is_vocabulary = name.name in ("tokenizer.json", "vocab.json")
-    return is_text and not is_vocabulary and (_is_named(name) or _is_the_drivers(name))
+    is_record = (is_text and not is_vocabulary) or name.name == "trained_prompts.npy"
+    return is_record and (_is_named(name) or _is_the_drivers(name))
 
 
 def _is_the_drivers(name: PurePosixPath) -> bool:

@@ -1,28 +1,42 @@
 """Gives each stage of a job its key, its folder and its starting model."""
 
-from raytune_ft.core import plugins
+from collections.abc import Mapping
+from dataclasses import replace
+
+from raytune_ft.core import commits, plugins
 from raytune_ft.core.digests import digest_of
+from raytune_ft.core.secrets import without_secrets
+from raytune_ft.core.settings import nested_values
 from raytune_ft.models import identity
+from raytune_ft.pipeline.format_1 import keys
+from raytune_ft.pipeline.format_1.prompts import earlier_prompts
 from raytune_ft.pipeline.job import JOB_MODEL, Job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.time_limits import continued
 from raytune_ft.stages.base import Stage, StageTask
+from raytune_ft.stages.folder import FORMAT
 
 _KEY_LENGTH = 16
+_KEY_VERSION = 2  # raise it when the same settings come to give another result
 
 
-def plan_tasks(job: Job, store: RunStore) -> dict[str, StageTask]:
+def plan_tasks(job: Job, store: RunStore, formats: Mapping[str, int] | None = None) -> dict[str, StageTask]:
+    """A stage that format 1 began in this folder keeps that key. `formats` decides it for the stages that it names."""
+    commits.known.update(store.commits_in_use())
     source = identity.pin(job.model)
     source_key = identity.fingerprint(source)[:_KEY_LENGTH]
     tasks: dict[str, StageTask] = {}
     for name, stage in job.stages.items():
         parent = tasks[stage.parent] if stage.parent and stage.parent != JOB_MODEL else None
         start_key = parent.key if parent else source_key
-        key = _key(stage, job, start_key)
+        fingerprint = _key(stage, job, start_key)
+        former = None
+        if parent is None or parent.format == 1:
+            former = keys.key_in_use(stage, job, start_key, fingerprint, store, (formats or {}).get(name))
         tasks[name] = StageTask(
             name=name,
-            key=key,
-            folder=store.stage_folder(name, key),
+            key=former or fingerprint,
+            folder=store.stage_folder(name, former or fingerprint),
             source=source,
             start=source.at(parent.folder.model) if parent else source,
             start_key=start_key,
@@ -33,11 +47,20 @@ def plan_tasks(job: Job, store: RunStore) -> dict[str, StageTask]:
             workers=job.resources.workers if stage.trains else 1,
             gpu_memory_gb=job.resources.gpu_memory_gb,
             job_name=job.name,
+            format=1 if former else FORMAT,
+            fingerprint=fingerprint,
+            data_fingerprints=stage.data_fingerprints(),
+            plug_ins=plugins.Parcel.of(value for value in nested_values(stage) if isinstance(value, str)),
         )
         tasks[name] = continued(tasks[name], stage, store)
-    return tasks
+    return {
+        name: replace(task, commits=dict(commits.known), earlier_prompts=earlier_prompts(job, tasks, name))
+        for name, task in tasks.items()
+    }
 
 
 def _key(stage: Stage, job: Job, start_key: str) -> str:
-    kind = plugins.fingerprint(stage.kind) if plugins.is_plugin(stage.kind) else stage.kind
-    return digest_of([kind, stage.identity(job.resources.workers), job.seed, start_key])[:_KEY_LENGTH]
+    kind, settings = stage.kind, stage.identity(job.resources.workers)
+    if plugins.is_plugin(kind):
+        kind, settings = plugins.fingerprint(kind), without_secrets(settings)
+    return digest_of([_KEY_VERSION, kind, settings, job.seed, start_key])[:_KEY_LENGTH]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raytune_ft.core import commits
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.mirror import Mirror
 from raytune_ft.models import identity
@@ -59,7 +60,8 @@ class Workplace:
 
     def stage(self, settings: dict[str, Any]) -> Stage:
         """Also tells this process where plug-ins and adapters' bases lie on its node."""
-        self._inputs.plug_ins.unpack()
+        (self._inputs.plug_ins if self._inputs.plug_ins.files else self.task.plug_ins).unpack()
+        commits.known.update(self.task.commits)
         identity.known_bases.update(self._inputs.moved([*map(list, self._inputs.bases.items())], self._root))
         source, start = self.task.source, self.task.start
         beneath = (identity.adapter_base(source) or source) if source.folder else source

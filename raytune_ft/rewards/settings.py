@@ -56,5 +56,6 @@ class RewardSpec(Choice):
         return BUILT_IN[self.use].model_validate(self.options) if self.use in BUILT_IN else None
 
     def fingerprint(self) -> str:
-        reward = self.built_in()
-        return self._digest(reward.only_how_it_runs, **reward.by_content()) if reward else self._digest(set())
+        if (reward := self.built_in()) is None:
+            return self._digest(None, set())
+        return self._digest(type(reward), reward.only_how_it_runs, revision=reward.revision, **reward.by_content())

@@ -4,18 +4,20 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from raytune_ft.core.errors import Interrupted
+from raytune_ft.core.plugins import Parcel
 from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import Settings
 from raytune_ft.models.settings import ModelSpec
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stages.folder import FORMAT, StageFolder
 
 if TYPE_CHECKING:
     from raytune_ft.core.mirror import Mirror
+    from raytune_ft.data.trained_prompts import Hashes
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,19 @@ class StageTask:
     rungs: Rungs | None = None
     job_name: str = ""
     trial: int | None = None  # its number, where a sweep is trying this stage
+    format: int = FORMAT  # 1 for a stage that an earlier release began, which keeps its key and its defaults
+    fingerprint: str = ""  # the key by today's rules
+    # What the key was made from, so that a change in mid-run can't get into the result.
+    data_fingerprints: tuple[str | None, ...] | None = None
+    plug_ins: Parcel = field(default_factory=Parcel, repr=False)
+    commits: dict[str, str] = field(default_factory=dict)
+    earlier_prompts: bytes = field(default=b"", repr=False)  # hashes that the parent's model folder may lack
+
+    def trained_prompts(self) -> "Hashes":
+        """The hashes of the prompts that the starting model has been trained on."""
+        from raytune_ft.data.trained_prompts import joined, read_trained_prompts
+
+        return joined(self.earlier_prompts, read_trained_prompts(self.parent and self.parent.model))
 
 
 @dataclass(frozen=True)
@@ -92,6 +107,12 @@ class Stage(Settings):
         """All that decides its result, with files by their content. The stage's key is made from it."""
         return self.model_dump(mode="json", exclude={"parent", "kind"}, exclude_defaults=True)
 
+    def data_fingerprints(self) -> tuple[str | None, ...] | None:
+        return None
+
+    def for_task(self, task: StageTask) -> Self:
+        return self
+
     def check(self, context: StageContext) -> dict[str, Any]:
         """Raises InputError for what would make `run` fail; returns what `check` shows, such as `warnings`.
 
@@ -106,6 +127,10 @@ class Stage(Settings):
     def run_and_record(self, context: StageContext) -> None:
         task = context.task
         task.folder.path.mkdir(parents=True, exist_ok=True)
-        record = self.run(context)
+        record = self.for_task(task).run(context)
         if context.rank == 0:
+            if self.trains and task.folder.model.is_dir():
+                from raytune_ft.data.trained_prompts import add_trained_prompts
+
+                add_trained_prompts(task.folder.model, task.trained_prompts())
             task.folder.write_result({"name": task.name, "kind": self.kind, "key": task.key, **record})

@@ -16,6 +16,7 @@ _TRL_BETA = 0.1
 
 class DpoStage(PairStage):
     config_name = "DPOConfig"
+    lora_learning_rate = 5e-5
 
     @property
     def has_reference(self) -> bool:

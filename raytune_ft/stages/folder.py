@@ -10,7 +10,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json, read_rows, write_json, write_whole
 from raytune_ft.models.origin import read_origin
 
-FORMAT = 1
+FORMAT = 2
 INPUTS = "inputs"  # beside the folder of the stages: copies of what a node could not read from the driver's disk
 MANIFEST = "manifest.json"  # of a checkpoint
 _BASE_MARK = "base-of-adapters.txt"
@@ -54,6 +54,10 @@ class StageFolder:
     @property
     def samples(self) -> Path:
         return self.path / "samples.jsonl"
+
+    @property
+    def held_out_rows(self) -> Path:
+        return self.path / "held_out.jsonl"
 
     @property
     def is_marked_as_base(self) -> bool:

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import error_at
+from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.envs.settings import EnvData, EnvSpec
 from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
@@ -41,6 +42,7 @@ class GrpoStage(TrainingStage):
     data_kind = "prompts"
     config_name = "GRPOConfig"
     takes_env_rows = True
+    lora_learning_rate = 2e-5
 
     @model_validator(mode="before")
     @classmethod
@@ -104,6 +106,9 @@ class GrpoStage(TrainingStage):
     @property
     def has_reference(self) -> bool:
         return bool(self.train.get("beta"))
+
+    def rendering(self, seed: int) -> Rendering:
+        return super().rendering(seed).model_copy(update={"answer_tokens": self.answer_tokens})
 
     def sampled_rows(self, workers: int) -> int:
         return self._sampled_together(workers) // workers

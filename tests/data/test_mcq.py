@@ -138,9 +138,9 @@ def test_braces_in_a_question_stay_text():
 
 
 def test_a_long_question_loses_its_start_and_is_counted(prepared):
-    result = prepared("mcq", [ROW | {"answer": "C"}], template=TEMPLATE, max_length=8)
+    result = prepared("mcq", [ROW | {"answer": "C"}], template=TEMPLATE, max_length=8, overlong="cut")
     assert result.report.truncated == {"prompt lost its start": 1}
-    encoded = McqEncoder(letters(), Rendering(template=TEMPLATE, max_length=8))(result.train[0])
+    encoded = McqEncoder(letters(), Rendering(template=TEMPLATE, max_length=8, overlong="cut"))(result.train[0])
     assert letters().decode(encoded["input_ids"]) == "blue\nA: "
 
 

@@ -39,7 +39,9 @@ def builds(monkeypatch, tmp_path):
 
 def test_every_cut_and_drop_is_reported(prepared, capfd):
     tokenizer = letters(bos=True)
-    result = prepared("sft", [*LENGTHS, LENGTHS[0], {"prompt": "a", "completion": " "}], tokenizer, max_length=7)
+    result = prepared(
+        "sft", [*LENGTHS, LENGTHS[0], {"prompt": "a", "completion": " "}], tokenizer, max_length=7, overlong="cut"
+    )
     assert shown(result.train, tokenizer) == ["<s>ab«c</s>»", "<s>fgh«xy</s>»", "«<s>abcdef»", "<s>ab«c</s>»"]
     report = json.loads(json.dumps(result.report.to_json()))
     assert report["dropped"] == {"completion longer than max_length": 1, "empty completion": 1}
@@ -58,7 +60,7 @@ def test_overlong_drop_cuts_nothing(prepared):
 
 def test_a_long_conversation_loses_whole_turns(prepared):
     row = {"messages": [user("Q"), assistant("A"), user("Q"), assistant("A")]}
-    result = prepared("sft", [row], letters(BRIEF), max_length=12)
+    result = prepared("sft", [row], letters(BRIEF), max_length=12, overlong="cut")
     assert shown(result.train, letters()) == ["<u>Q</s>\n<a>«A</s>»"]
     assert result.report.truncated == {"conversation lost turns": 1}
 
@@ -66,14 +68,14 @@ def test_a_long_conversation_loses_whole_turns(prepared):
 @pytest.mark.parametrize(("limits", "prompt"), [({"max_length": 7}, "def"), ({"max_prompt_length": 2}, "ef")])
 def test_a_pair_shares_one_cut_prompt(prepared, limits, prompt):
     rows = [{"prompt": "abcdef", "chosen": "x", "rejected": "yyy"}, {"prompt": "a", "chosen": "x", "rejected": "x"}]
-    result = prepared("preference", rows, **limits)
+    result = prepared("preference", rows, overlong="cut", **limits)
     assert [sample.text for sample in result.report.samples] == [prompt + "x</s>", prompt + "yyy</s>"]
     assert result.report.truncated == {"prompt lost its start": 1}
     assert result.report.dropped == {"chosen and rejected are the same": 1}
 
 
 def test_prompts_are_cut_and_counted(prepared):
-    result = prepared("prompts", [{"prompt": "abcdef"}, {"prompt": "ab"}], max_prompt_length=3)
+    result = prepared("prompts", [{"prompt": "abcdef"}, {"prompt": "ab"}], max_prompt_length=3, overlong="cut")
     assert [letters().decode(ids) for ids in result.train["prompt_ids"]] == ["def", "ab"]
     assert result.report.truncated == {"prompt lost its start": 1}
 
@@ -88,7 +90,7 @@ def test_prompts_are_cut_and_counted(prepared):
 )
 def test_having_no_rows_says_why(prepared, rows, message):
     with pytest.raises(InputError, match=f"rows.jsonl: no rows to train on .*{message}"):
-        prepared("sft", rows, max_length=5)
+        prepared("sft", rows, max_length=5, overlong="cut")
 
 
 def test_each_source_has_its_own_repeat_and_none_is_lost_without_one(write):
@@ -114,7 +116,7 @@ def test_a_held_out_fraction_shares_no_row_with_training(prepared):
     assert (len(result.train), len(result.validation)) == (90, 10)
     assert not set(texts(result.train)) & set(texts(result.validation))
     assert (result.report.rows, result.report.held_out, result.report.duplicates) == (40, 10, 20)
-    assert texts(split(2).validation) != texts(result.validation)
+    assert texts(split(2).validation) == texts(result.validation)
     assert len(prepared("sft", documents(2), validation=0.01).validation) == 1
     assert len(prepared("sft", documents(2), validation=0.99).train) == 1
 
@@ -122,7 +124,7 @@ def test_a_held_out_fraction_shares_no_row_with_training(prepared):
 def test_rows_that_are_also_in_validation_are_found_across_formats(prepared, write):
     validation = as_sources(write("held.csv", "id,Text\n1,d01\n2,other\n3,\n"))
     report = prepared("sft", documents(3), validation=validation).report
-    assert report.also_in_validation == 1 and "also in validation" in report.warnings[0]
+    assert (report.also_in_validation, report.rows) == (1, 2)
     assert (report.validation["rows"], report.validation["dropped"]) == (2, {"empty text": 1})
 
 

@@ -1,6 +1,10 @@
+import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import datasets
 import huggingface_hub
@@ -39,7 +43,6 @@ def test_paths_start_at_the_job_and_survive_a_dump(write, tmp_path):
         ("elsewhere/train.jsonl", "no such file or folder"),
         ("data/*.csv", "no data files"),
         ("sheet.xlsx", "can't tell the format"),
-        ("data", "holds test and train files"),
         ([], "at least 1"),
         ({"path": "data/train.jsonl", "repeat": 0}, "greater than 0"),
         ({"path": "data/train.jsonl", "columns": {"goal": "prompt"}}, "write it as {prompt: goal}"),
@@ -96,6 +99,33 @@ def test_a_hub_set_is_read_at_the_commit_that_its_fingerprint_holds(monkeypatch)
         "a",
         "b",
     ]
-    assert asked == [("owner/set", "en", {"split": "test", "revision": "commit of v1", "streaming": True})]
+    assert asked == [
+        ("owner/set", "en", {"split": "test", "revision": "commit of v1", "streaming": True, "cache_dir": ANY})
+    ]
     with pytest.raises(InputError, match=r"no local file.*not found"):
         fingerprint(as_sources("hf://owner/gone"))
+
+
+def test_offline_a_pinned_hub_set_never_gives_the_rows_of_another_commit(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    load = datasets.load_dataset
+
+    def download(name, subset, revision, cache_dir=datasets.config.HF_DATASETS_CACHE, **options):
+        """Leaves the rows in the cache under the name that a hub data set has there."""
+        rows = load("json", data_files=write("up.jsonl", [{"text": revision[0]}]), cache_dir=cache_dir, **options)
+        shutil.copytree(Path(cache_dir, "json"), Path(cache_dir, "owner___set"))
+        [config] = Path(cache_dir, "owner___set").iterdir()
+        config.rename(config.with_name("default"))
+        for info in Path(cache_dir, "owner___set").rglob("dataset_info.json"):
+            info.write_text(json.dumps(json.loads(info.read_text()) | {"dataset_name": "set"}))
+            info.with_name("json-train.arrow").rename(info.with_name("set-train.arrow"))
+        return rows
+
+    with monkeypatch.context() as online:
+        online.setattr(datasets, "load_dataset", download)
+        assert texts({"path": "hf://owner/set", "revision": "a" * 40}) == ["a"]
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert texts({"path": "hf://owner/set", "revision": "a" * 40}) == ["a"]
+    with pytest.raises(InputError, match="can't be read"):
+        texts({"path": "hf://owner/set", "revision": "b" * 40})

@@ -9,7 +9,6 @@ import pytest
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted
-from raytune_ft.core.files import read_rows
 from raytune_ft.core.remote import Remote
 from raytune_ft.data.sources import as_sources, fingerprint
 from raytune_ft.launch.run import run_job
@@ -27,7 +26,6 @@ from tests.jobs import logged, run_here, run_on_nodes, sums, write_job, write_ro
 from tests.s3 import s3_server
 
 UNPACKED = "session/runtime_resources/working_dir_files"
-RELEASED = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +143,6 @@ def test_a_node_with_another_file_at_the_same_path_does_not_read_it(tmp_path, ti
 
 @pytest.mark.parametrize("home", ["project", f"{UNPACKED}/driver"])
 def test_a_plug_in_and_its_neighbours_reach_a_node_that_has_other_paths(tmp_path, monkeypatch, home):
-    monkeypatch.setattr(plugins, "_stand_ins", {})
     monkeypatch.setattr(plugins.Parcel, "unpacked", None)
     neighbour = f"beside_{len(home)}"
     (project := tmp_path / home).mkdir(parents=True)
@@ -197,26 +194,3 @@ def test_the_page_is_drawn_only_when_it_is_out_of_date_and_cannot_fail_a_run(tmp
     os.utime(folder.path / "result.json", (later := store.report.stat().st_mtime + 1, later))
     assert run_job(load_job(job), store, watcher=watcher)["stages"]["s"]["state"] == "done"
     assert ["the report was not drawn (ZeroDivisionError" in warning for warning in warnings] == [True]
-
-
-def test_a_run_of_the_first_release_opens_and_goes_on(tmp_path):
-    project = shutil.copytree(RELEASED, tmp_path / "moved")
-    before = run_status(RunStore.open(project / "run"))["stages"]
-    assert [(stage["state"], stage["steps"]) for stage in before.values()] == [("done", 2), ("interrupted", 3)]
-
-    folders = run_on_nodes(project / "job.yaml", out=project / "run", stop_requested=lambda task: task.name == "first")
-    assert [str(folder.path) for folder in folders.values()] == [stage["folder"] for stage in before.values()]
-    assert folders["second"].progress()["resumed_from"] == 3
-    assert logged(folders["second"], "step") == [1, 2, 3, 4, 5, 6]
-    unbroken = [row["loss"] for row in read_rows(project / "unbroken.jsonl")]
-    assert logged(folders["second"], "loss") == pytest.approx(unbroken, abs=1e-4)
-
-
-def test_a_sweep_of_the_first_release_opens_and_keeps_its_trials(tmp_path):
-    project = shutil.copytree(RELEASED, tmp_path / "moved")
-    sweep = run_status(RunStore.open(project / "sweep"))["sweep"]
-    assert [(trial["number"], trial["state"]) for trial in sweep["trials"]] == [(0, "done"), (1, "pending")]
-
-    queue = TrialQueue(SweepPlan.of(read_job(project / "job.yaml"), str(project / "sweep")))
-    assert queue.folder(queue.ledger.best).result()["steps"] == 2
-    assert queue.start_next().key == sweep["trials"][1]["key"]

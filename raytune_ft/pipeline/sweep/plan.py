@@ -7,15 +7,18 @@ from functools import cached_property
 from typing import Any
 
 from raytune_ft.core.digests import digest_of
-from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.errors import InputError, changed_during_run, did_you_mean
+from raytune_ft.core.secrets import revealed
 from raytune_ft.envs.episodes import describe
 from raytune_ft.models.identity import pin
 from raytune_ft.pipeline.document import Document
 from raytune_ft.pipeline.job import JOB_MODEL, Job, override
 from raytune_ft.pipeline.store import RunStore
+from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.pipeline.sweep.settings import Sweep
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.stages.base import Rungs, StageTask
+from raytune_ft.stages.folder import FORMAT
 from raytune_ft.stages.grpo import GrpoStage
 from raytune_ft.stages.training.stage import TrainingStage
 
@@ -59,14 +62,16 @@ class SweepPlan:
         model = job.model if sweeps_the_model else job.model.model_copy(update={"revision": self.revision})
         return job.model_copy(update={"sweep": None, "model": model})
 
-    def chain(self, job: Job) -> list[StageTask]:
+    def chain(self, job: Job, format: int | None = None) -> list[StageTask]:
         """The stages that lead to the swept one, and last that one, set to evaluate at its rungs."""
-        tasks = plan_tasks(job, self.store)
+        names = [self.stage]
+        while (parent := job.stages[names[0]].parent) and parent != JOB_MODEL:
+            names.insert(0, parent)
+        # Trials must be held to the same rows and defaults, and so to one format.
+        format = format or self._format()
+        tasks = plan_tasks(job, self.store, dict.fromkeys(names if format == 1 else names[-1:], format))
         rungs = Rungs((1, 2), drives=self.is_driven(self.rung_metric)) if self.sweep.early_stopping else Rungs(())
-        chain = [replace(tasks[self.stage], rungs=rungs)]
-        while (parent := job.stages[chain[0].name].parent) and parent != JOB_MODEL:
-            chain.insert(0, tasks[parent])
-        return chain
+        return [*(tasks[name] for name in names[:-1]), replace(tasks[self.stage], rungs=rungs)]
 
     def own_params(self) -> dict[str, Any]:
         """None for a setting that the job leaves to TRL."""
@@ -76,8 +81,22 @@ class SweepPlan:
     @property
     def key(self) -> str:
         """Trials are comparable while this holds. Budgets lie outside it, so raising them extends the sweep."""
+        return self._key(self.chain(self.job())[-1])
+
+    def require_unchanged(self, ledger: Ledger) -> None:
+        """Each trial reads the job's files anew."""
+        if self.key != ledger.key:
+            raise changed_during_run("the sweep's data, model or plug-in")
+
+    def _key(self, own: StageTask) -> str:
         asked = self.sweep.model_dump(mode="json", include={"metric", "rung_metric", "space"})
-        return digest_of([self.chain(self.job())[-1].key, asked])[:16]
+        return digest_of([own.key, revealed(asked) if own.format == 1 else asked])[:16]
+
+    def _format(self) -> int:
+        if not self.store.has_format_1_work():
+            return FORMAT
+        own = self.chain(self.job(), format=1)[-1]
+        return 1 if own.format == 1 and Ledger.load(self.store.path, self._key(own)) else FORMAT
 
     @property
     def rung_metric(self) -> str:

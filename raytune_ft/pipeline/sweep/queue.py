@@ -39,6 +39,7 @@ class TrialQueue:
 
     def start_next(self) -> Trial | None:
         while trial := self._next():
+            self._plan.require_unchanged(self.ledger)
             if trial.number == len(self.ledger.trials):
                 self.ledger.trials.append(trial)
             try:

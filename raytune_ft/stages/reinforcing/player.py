@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from raytune_ft.core.errors import RunError
 from raytune_ft.data.chat import Renderer, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.envs.episodes import State
@@ -35,8 +36,14 @@ class Player:
 
     def prompt_ids(self, prompt: Messages) -> list[int]:
         ids = render_prompt(self._tokenizer, prompt, self._rendering)
-        limit = self._rendering.max_prompt_length
-        return Renderer(self._tokenizer, self._rendering).cut_start(ids, limit) if limit else ids
+        rendering = self._rendering
+        room = min(rendering.limit - rendering.answer_tokens, rendering.max_prompt_length or len(ids))
+        if len(ids) > room and rendering.overlong != "cut":  # a step in mid-episode can't be dropped
+            raise RunError(
+                f"{self.env.name} gave a prompt of {len(ids):,} tokens, where max_prompt_length and max_length leave "
+                f"room for {room:,}. Raise them, or give the stage `overlong: cut`."
+            )
+        return Renderer(self._tokenizer, rendering).cut_start(ids, room)
 
     def own_part(self, items: list[Any]) -> list[Any]:
         """This worker's stretch of a list that all of them hold."""

@@ -27,6 +27,7 @@ def build_arguments(stage: TrainingStage, schedule: Schedule, device: Device, se
         precision = {"bf16": False, "fp16": False}
     defaults = {
         **precision,
+        **({"learning_rate": stage.lora_learning_rate} if stage.lora else {}),
         "seed": seed,
         "activation_checkpointing": uses_activation_checkpointing(stage, device),
         "dataloader_pin_memory": device.kind == "cuda",

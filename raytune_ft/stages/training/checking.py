@@ -43,6 +43,7 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
         "batch_size": schedule.batch_size,
         "micro_batch_size": schedule.micro_rows,
         "memory": memory,
+        "trained_prompts": prepared.trained_prompts.tobytes(),  # for checking the stages that follow
         "epochs": schedule.steps / schedule.steps_per_epoch,
         "warnings": [
             *report["warnings"],

@@ -1,17 +1,20 @@
 """Takes a training stage from its starting model to its record."""
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import PrinterCallback, set_seed
 
-from raytune_ft.core.errors import Interrupted
+from raytune_ft.core.errors import InputError, Interrupted
+from raytune_ft.core.files import read_rows
+from raytune_ft.data.trained_prompts import add_trained_prompts, joined
 from raytune_ft.models.devices import Device
 from raytune_ft.models.optimizers import round_bf16_stochastically
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.speed.accelerate import accelerate
-from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.base import StageContext, StageTask
 from raytune_ft.stages.folder import StageFolder
 from raytune_ft.stages.training import checkpoints, ranks
 from raytune_ft.stages.training.arguments import build_arguments
@@ -20,7 +23,7 @@ from raytune_ft.stages.training.held_out import HeldOut
 from raytune_ft.stages.training.monitor import Monitor
 from raytune_ft.stages.training.sample_answers import keep_sample_answers
 from raytune_ft.stages.training.saving import save_model
-from raytune_ft.stages.training.schedule import make_schedule
+from raytune_ft.stages.training.schedule import Schedule, make_schedule
 from raytune_ft.stages.training.sharding import shard
 from raytune_ft.stages.training.stage import TrainerParts, TrainingStage
 from raytune_ft.stages.training.stage_warnings import StageWarnings
@@ -41,7 +44,12 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     prepared = stage.prepare(tokenizer, context)
     schedule = make_schedule(stage, prepared, tokenizer, context)
     arguments = build_arguments(stage, schedule, device, task.seed, task.folder.checkpoints)
+    data = {name: getattr(prepared.report, name) for name in ("rows", "dropped", "truncated")}
     checkpoint, damage = checkpoints.rewind(context)
+    if checkpoint and task.format == 1:
+        ranks.on_first(lambda: _require_same_rows(stage, schedule, task))
+    if prepared.validation is not None and context.rank == 0:
+        shutil.copyfile(prepared.held_out_rows, task.folder.held_out_rows)
     warnings = StageWarnings(stage, schedule, context)
     warnings.add(*damage)
 
@@ -57,7 +65,6 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     round_bf16_stochastically(trainer)
     speed = _speed_up(trainer, task.fast)
     shard(trainer)
-    data = {name: getattr(prepared.report, name) for name in ("rows", "dropped", "truncated")}
     context.report(total_steps=schedule.steps, warnings=warnings.given, data=data, **speed)
 
     held_out = HeldOut(stage, parts)
@@ -68,7 +75,10 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     def save(step: int, metrics: Figures, to: Path) -> None:
         facts = {"name": task.name, "kind": stage.kind, "key": task.key, "steps": step, "tokens": monitor.tokens}
         facts |= {"settings": stage.model_dump(mode="json", by_alias=True), "metrics": metrics}
+        facts |= {"system_prompt": prepared.report.system_prompt}
         save_model(trainer, base, context, facts, _prompts(stage, parts), to)
+        if context.rank == 0:
+            add_trained_prompts(to, joined(task.trained_prompts(), prepared.trained_prompts))
 
     def on_logged(step: int, logs: Figures) -> None:
         warnings.see(step, logs)
@@ -115,6 +125,18 @@ def _mark_in_another_run(base: Path, own: StageFolder) -> None:
         if folder.parent.name == "stages" and folder.parent != own.path.parent and (folder / "result.json").exists():
             with suppress(OSError):  # it may be a teammate's
                 StageFolder(folder).mark_as_base()
+
+
+def _require_same_rows(stage: TrainingStage, schedule: Schedule, task: StageTask) -> None:
+    """Format 1 misread some files. The tokens that each logged step took show whether this one is among them."""
+    tokens = 0
+    for row in read_rows(task.folder.metrics):
+        tokens += stage.step_tokens(schedule, row["step"], row)
+        if tokens != row["tokens"]:
+            raise InputError(
+                f"an earlier release began this stage on rows that it misread, so it can't go on from step "
+                f"{row['step']}. Delete {task.folder.path} to train it on the rows as `check` shows them"
+            )
 
 
 def _speed_up(trainer: Any, wanted: bool) -> dict[str, Any]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from raytune_ft.core.pools import Pool
 from raytune_ft.data import sources
-from raytune_ft.data.rendering_settings import Reasoning, Rendering
+from raytune_ft.data.rendering_settings import Overlong, Reasoning, Rendering
 from raytune_ft.data.sources import Sources
 from raytune_ft.envs.settings import EnvData, EnvEval
+from raytune_ft.models.identity import context_length
 from raytune_ft.models.settings import Lora
-from raytune_ft.stages.base import Stage, StageContext
+from raytune_ft.stages.base import Stage, StageContext, StageTask
+from raytune_ft.stages.training.format_1 import with_format_1_defaults
 from raytune_ft.stages.training.options import TrainOptions, checked_options
 
 if TYPE_CHECKING:
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from raytune_ft.stages.training.schedule import Ints, Round, Schedule
 
 Validator = Callable[[Any], "list[RowFigures]"]
-_DEFAULT_LENGTH = 1024
 _SOURCES: TypeAdapter[Any] = TypeAdapter(Sources)
 _FRACTION: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(gt=0, lt=1)])
 
@@ -95,13 +96,14 @@ class TrainingStage(Stage):
     reasoning: Reasoning = "auto"
     keep_tokens: tuple[str, ...] = ()
     template: str | None = None
-    overlong: Literal["cut", "drop"] = "cut"
+    overlong: Overlong = "auto"
 
     trains = True
     data_kind: ClassVar[Kind]
     config_name: ClassVar[str]  # TRL's config class, whose names `train:` takes
     takes_env_rows: ClassVar[bool] = False
     default_epochs: ClassVar[int] = 3
+    lora_learning_rate: ClassVar[float] = 2e-4  # TRL's defaults are for full fine-tuning, and teach an adapter little
     outside_key: ClassVar[set[str]] = {"save_minutes"}
 
     @field_validator("train", mode="before")
@@ -136,8 +138,14 @@ class TrainingStage(Stage):
     def identity(self, workers: int) -> dict[str, Any]:
         outside = self.outside_key | {"keep_best"}
         plain = {key: value for key, value in super().identity(workers).items() if key not in outside}
-        by_content = {key: _content(getattr(self, key)) for key in ("data", "validation", "eval")}
+        by_content = {key: _content(getattr(self, key)) for key in ("data", "validation", "eval") if key in plain}
         return plain | by_content | {"train": self.train.identity(workers)}
+
+    def data_fingerprints(self) -> tuple[str | None, ...]:
+        return tuple(_content(one) if isinstance(one, tuple) else None for one in (self.data, self.validation))
+
+    def for_task(self, task: StageTask) -> Self:
+        return with_format_1_defaults(self, task.seed) if task.format == 1 else self
 
     def batch_problem(self, workers: int) -> str | None:
         if (rows := self.train.rows_per_step(workers)) % workers:
@@ -159,21 +167,29 @@ class TrainingStage(Stage):
             seed=seed,
             reasoning=self.reasoning,
             keep_tokens=self.keep_tokens,
-            max_length=self.train.max_length or _DEFAULT_LENGTH,
-            **self.train.model_dump(include={"max_prompt_length"}),
+            **self.train.model_dump(include={"max_length", "max_prompt_length"}),
             **self.model_dump(include={"chat", "template_options", "template", "overlong"}, exclude_none=True),
         )
 
     def prepare(self, tokenizer: Any, context: StageContext) -> Prepared:
         from raytune_ft.data.chat import Renderer
         from raytune_ft.data.prepare import prepare
+        from raytune_ft.data.split import Split
 
         def rows(given: Any, held_out: bool) -> Any:
             return self.env_rows(given, context, held_out) if isinstance(given, EnvData) else given
 
-        rendering = self.rendering(context.task.seed)
+        task = context.task
+        rendering = self.rendering(task.seed).model_copy(update={"context_length": context_length(task.source)})
         Renderer(tokenizer, rendering).check_settings()
-        return prepare(self.data_kind, rows(self.data, False), tokenizer, rendering, rows(self.validation, True))
+        if task.format == 1:
+            split = Split("format 1")
+        elif isinstance(self.validation, EnvData):  # its episodes are other ones, though a prompt may recur
+            split = Split("none")
+        else:
+            split = Split("prompt", task.trained_prompts())
+        data, validation = rows(self.data, False), rows(self.validation, True)
+        return prepare(self.data_kind, data, tokenizer, rendering, validation, split, task.data_fingerprints)
 
     # What follows is for each kind of stage to fill in or change.
 
@@ -210,7 +226,7 @@ class TrainingStage(Stage):
 
     def ruler(self, figure: str, seed: int) -> Any:
         """The settings that change this figure for one and the same model. A sweep on it must hold them still."""
-        drawn_by = [seed, _content(self.data)] if isinstance(self.validation, float) else None
+        drawn_by = _content(self.data) if isinstance(self.validation, float) else None
         rendering = self.rendering(seed if isinstance(self.validation, EnvData) or self.data_kind == "cpt" else 0)
         return [_content(self.validation), drawn_by, rendering.model_dump(exclude={"max_tokens"})]
 
