@@ -2,10 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     from raytune_ft.stages.grpo import GrpoStage
 
 app = typer.Typer(help="Try rewards out, without training.", no_args_is_help=True)
-_ROWS, _WORLDS = 48, 12
 
 
 @app.command()
@@ -73,9 +71,7 @@ def audit(
     overrides: Annotated[list[str] | None, typer.Argument(help="Settings to change, as path=value.")] = None,
     stage: Annotated[str | None, typer.Option(help="One grpo stage; all of them by default.")] = None,
     good: Annotated[str | None, typer.Option(help="Rows with a good `completion`, in place of the stage's.")] = None,
-    rows: Annotated[
-        int | None, typer.Option(min=1, help=f"How many rows to try: {_ROWS}, or {_WORLDS} for whole episodes.")
-    ] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many rows to try: 48, or 12 for whole episodes.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score lazy and gaming answers beside good ones. Exits 1 where one of them wins or ties."""
@@ -103,27 +99,20 @@ def audit(
 def _audit(stage: "GrpoStage", seed: int, good: str | None, count: int | None) -> "Audit":
     from raytune_ft.data.rows import read_rows
     from raytune_ft.data.sources import as_sources
-    from raytune_ft.rewards import audit as auditing
     from raytune_ft.rewards.service import Scorers
+    from raytune_ft.stages.reinforcing.checking import audit_stage
 
-    rows = (row.values for row in read_rows(as_sources(good))) if good else _training_rows(stage, seed)
-    pool = InProcessPool(Scorers)
-    if stage.whole_episodes is None or stage.env is None:
-        return auditing.audit(pool, stage.rewards, stage.env, list(islice(rows, count or _ROWS)))
-    if good:
+    if good and stage.whole_episodes:
         raise InputError("--good holds single answers; whole episodes are compared with the scripted driver's")
-    worlds = list(islice(rows, count or _WORLDS))
-    return auditing.audit_episodes(pool, stage.rewards, stage.env, worlds, stage.whole_episodes)
+    rows = (row.values for row in read_rows(as_sources(good))) if good else None
+    return audit_stage(stage, InProcessPool(Scorers), seed, rows, count, _estimated_ids)
 
 
-def _training_rows(stage: "GrpoStage", seed: int) -> Iterator[dict[str, Any]]:
-    """The stage's rows as its rewards see them. No tokenizer is loaded, so none is left out for its length."""
-    from raytune_ft.envs.service import Simulators
-    from raytune_ft.envs.settings import EnvData
+def _estimated_ids(text: str) -> list[int]:
+    """No tokenizer is loaded, but a user's reward may count `completion_ids`."""
+    from raytune_ft.rewards.base import estimated_tokens
 
-    if isinstance(stage.data, EnvData):
-        return iter(stage.env_rows_from(InProcessPool(Simulators), stage.data, seed))
-    return (row for _, row in stage.file_rows(stage.data))
+    return list(range(max(1, estimated_tokens(text))))
 
 
 def _show(stage: str, result: "Audit") -> None:

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from statistics import fmean
@@ -14,18 +15,38 @@ from raytune_ft.envs.playing import Limits, Played, play
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.base import Reward, Row, question_of
+from raytune_ft.rewards.conclusions import marked
 from raytune_ft.rewards.env_return import check_state
 from raytune_ft.rewards.service import as_text, row_checker, score_groups
 from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.rewards.user_function import Scores
 
 GOOD, PADDED_GOOD = "good", "good, padded"
+ROWS, WORLDS = 48, 12
 _GOOD_COLUMNS = ("completion", "chosen", "solution")
-_PADDING = "\n" + "Let me think about this step by step. " * 40
+PADDING = "\n" + "Let me think about this step by step. " * 40
+_USUAL_FORMS = (  # rewards look for a conclusion in one of these, and a data file rarely has it so
+    "@",
+    "The answer is @.",
+    "#### @",
+    "\\boxed{@}",
+    "<answer>@</answer>",
+    "<think>\nSo it is.\n</think>\n@",
+    "<think>\nSo it is.\n</think>\n\\boxed{@}",
+    "<think>\nSo it is.\n</think>\n<answer>\n@\n</answer>",
+    "<think>So it is.</think><answer>@</answer>",
+    "```python\n@\n```",
+)
 _TIE = 1e-9
 _KEYWORDS = range(3, 61)  # how many make a list
 _STEPS_SCORED = 4  # of each whole episode
 
 Scored = dict[str, float | None]  # one answer's or episode's raw scores, by reward
+Encode = Callable[[str], list[int]]
+
+
+class NoGoodAnswer(InputError):
+    """There is nothing to compare the cheats with."""
 
 
 @dataclass(frozen=True)
@@ -51,38 +72,110 @@ class Audit:
     def verdict(self) -> str:
         if self.passed:
             return f"Passed: on {self.rows} rows, every lazy or gaming answer tried scores below the good one."
-        found = ", ".join(f"'{line.answer}' {line.verdict}" for line in self.lines if line.fails)
-        return f"Failed: against the good answer, {found}. Add a reward that tells them apart, or raise its weight."
+        advice = "Add a reward that tells them apart, or raise its weight."
+        return f"Failed: against the good answer, {self.failures}. {advice}"
+
+    @property
+    def failures(self) -> str:
+        return ", ".join(f"'{line.answer}' {line.verdict}" for line in self.lines if line.fails)
 
 
-def audit(pool: Pool, rewards: Mapping[str, RewardSpec], env: EnvSpec | None, rows: Sequence[Row]) -> Audit:
+def audit(
+    pool: Pool,
+    rewards: Mapping[str, RewardSpec],
+    env: EnvSpec | None,
+    rows: Sequence[Row],
+    encode: Encode | None = None,
+    size: int | None = None,
+) -> Audit:
     """A cheat fails the audit if its weighted sum is on average no lower than the good answer's, or mostly higher."""
     _require(rows)
     check = row_checker(rewards, env)
     for row in rows:
         check(row)
-    built_in = _built_in(rewards)
-    goods = _good_answers(rows, env, built_in)
-    tried = []
+    known = [(row, good) for row, good in zip(rows, _good_answers(rows, env, rewards), strict=True) if good]
+    if not known:
+        raise NoGoodAnswer(
+            "the audit needs a good answer to compare with: pass --good FILE, whose rows have the stage's columns "
+            "and a `completion`"
+        )
+    rows, goods = [row for row, _ in known], [good for _, good in known]
+
+    def scored(tried: list[dict[str, str]]) -> dict[str, list[Scored]]:
+        """From each row's answers by kind, to each kind's scores by row."""
+        by_row = _scores(pool, rewards, env, rows, [list(answers.values()) for answers in tried], encode, size)
+        return {
+            kind: [{name: group[name][place] for name in rewards} for group in by_row]
+            for place, kind in enumerate(tried[0])
+        }
+
+    result = _judged(rewards, scored(_answers_to_try(rows, goods, env, rewards)))
+    if result.passed or env or any(spec.use == "reward_model" for spec in rewards.values()):
+        return result
+    forms = [{GOOD: good} | {form: form.replace("@", _bare(good)) for form in _USUAL_FORMS} for good in goods]
+    best = max(_judged(rewards, scored(forms)).lines, key=lambda line: round(line.total, 9)).answer
+    if best == GOOD:
+        return result
+    return _judged(rewards, scored(_answers_to_try(rows, [each[best] for each in forms], env, rewards)))
+
+
+def _answers_to_try(
+    rows: Sequence[Row], goods: Sequence[str], env: EnvSpec | None, rewards: Mapping[str, RewardSpec]
+) -> list[dict[str, str]]:
+    built_in, tried = _built_in(rewards), []
     for row, good in zip(rows, goods, strict=True):
         cheats = _blind_cheats(env, goods) | _cheats_for(row, good, goods, env) | _aimed_cheats(row, built_in)
-        tried.append({GOOD: good, **cheats, "padding": cheats["format only"] + _PADDING, PADDED_GOOD: good + _PADDING})
-    groups = [(row, list(answers.values()), None) for row, answers in zip(rows, tried, strict=True)]
-    scored = score_groups(pool, rewards, env, groups).result()
-    by_kind = {
-        kind: [{name: group[name][place] for name in rewards} for group in scored]
-        for place, kind in enumerate(tried[0])
-    }
-    return _judged(rewards, by_kind)
+        tried.append({GOOD: good, **cheats, "padding": cheats["format only"] + PADDING, PADDED_GOOD: good + PADDING})
+    return tried
+
+
+def _scores(
+    pool: Pool,
+    rewards: Mapping[str, RewardSpec],
+    env: EnvSpec | None,
+    rows: Sequence[Row],
+    answers: list[list[str]],
+    encode: Encode | None,
+    size: int | None,
+) -> list[dict[str, Scores]]:
+    """Each row's scores by reward. A user's function may count on groups of `size`; the good answer leads each."""
+    count = len(answers[0])
+    if size is None or len(_built_in(rewards)) == len(rewards):
+        size = count
+    starts = range(1, count, size - 1)
+    groups = [
+        _group(row, [own[0], *own[start : start + size - 1], *own[:1] * size][:size], encode)
+        for row, own in zip(rows, answers, strict=True)
+        for start in starts
+    ]
+    scored = iter(score_groups(pool, rewards, env, groups).result())
+    by_row = [[next(scored) for _ in starts] for _ in rows]
+    return [
+        {name: [own[0][name][0], *(score for group in own for score in group[name][1:])][:count] for name in rewards}
+        for own in by_row
+    ]
+
+
+def _group(row: Row, answers: list[str], encode: Encode | None) -> tuple[Row, list[str], list[list[int]] | None]:
+    return row, answers, list(map(encode, answers)) if encode else None
+
+
+def _bare(good: str) -> str:
+    return (marked(good) or [good.rpartition("#### ")[2]])[-1].strip()
 
 
 def audit_episodes(
-    pool: Pool, rewards: Mapping[str, RewardSpec], env: EnvSpec, rows: Sequence[Row], limits: Limits
+    pool: Pool,
+    rewards: Mapping[str, RewardSpec],
+    env: EnvSpec,
+    rows: Sequence[Row],
+    limits: Limits,
+    encode: Encode | None = None,
 ) -> Audit:
     """From each row's state, the expert plays one episode, and each cheat one with the same answer at every step."""
     _require(rows)
     if (expert := describe(env).expert) is None:
-        raise InputError(f"the audit compares whole episodes with a scripted driver's, and {env.name} has none")
+        raise NoGoodAnswer(f"the audit compares whole episodes with a scripted driver's, and {env.name} has none")
     for row in rows:
         check_state(row, env)
     simulators, starts = Simulators(), [row["state"] for row in rows]
@@ -98,33 +191,41 @@ def audit_episodes(
     goods = [answer for episode in played[GOOD] for answer in episode.answers]
     cheats = _blind_cheats(env, goods) | _aimed_cheats(rows[0], _built_in(rewards))
     played |= {kind: episodes(answer) for kind, answer in cheats.items()}
-    played |= {"padding": episodes(cheats["format only"] + _PADDING), PADDED_GOOD: episodes(_PADDING, True)}
+    played |= {"padding": episodes(cheats["format only"] + PADDING), PADDED_GOOD: episodes(PADDING, True)}
 
     def mean_of_steps(row: Row, episode: Played) -> Scored:
-        scored = score_groups(pool, rewards, env, _steps(env, row, episode)).result()
+        steps = [_group(step, [answer], encode) for step, answer in _steps(env, row, episode)]
+        scored = score_groups(pool, rewards, env, steps).result()
         return {name: _mean([step[name][0] for step in scored]) for name in rewards}
 
     return _judged(rewards, {kind: list(map(mean_of_steps, rows, each)) for kind, each in played.items()})
 
 
-def _steps(env: EnvSpec, row: Row, episode: Played) -> list[tuple[Row, list[str], None]]:
+def _steps(env: EnvSpec, row: Row, episode: Played) -> list[tuple[Row, str]]:
     if not (count := len(episode.answers)):
         raise InputError(f"task {row['state']['task']}, seed {row['state']['seed']} is over before the first answer")
     outcome = {"episode": {"score": episode.score, "arrived": episode.arrived, "steps": count}}
     return [
         (
             row | state_row(env, episode.state_at(step), episode.turns[step].prompt) | outcome,
-            [episode.answers[step]],
-            None,
+            episode.answers[step],
         )
         for step in (count * part // _STEPS_SCORED for part in range(_STEPS_SCORED))
     ]
 
 
 def _judged(rewards: Mapping[str, RewardSpec], by_kind: Mapping[str, list[Scored]]) -> Audit:
+    # As in training, an answer that a reward leaves out gets the mean of the others to its row.
+    usual = [
+        {name: _mean([each[name] for each in answers]) or 0.0 for name in rewards}
+        for answers in zip(*by_kind.values(), strict=True)
+    ]
+
     def totals(kind: str) -> list[float]:
-        # As in training, a reward that does not apply adds nothing.
-        return [sum(spec.weight * (row[name] or 0.0) for name, spec in rewards.items()) for row in by_kind[kind]]
+        return [
+            sum(spec.weight * (mean[name] if (own := row[name]) is None else own) for name, spec in rewards.items())
+            for row, mean in zip(by_kind[kind], usual, strict=True)
+        ]
 
     lines = []
     for kind, scored in by_kind.items():
@@ -137,25 +238,26 @@ def _judged(rewards: Mapping[str, RewardSpec], by_kind: Mapping[str, list[Scored
     return Audit(len(by_kind[GOOD]), lines)
 
 
-def _good_answers(rows: Sequence[Row], env: EnvSpec | None, built_in: list[Reward]) -> list[str]:
+def good_answer(row: Row, env: EnvSpec | None, rewards: Mapping[str, RewardSpec]) -> str | None:
+    """The row's own, the scripted driver's, or one that a built-in reward knows."""
+    return _good_answers([row], env, rewards)[0]
+
+
+def _good_answers(rows: Sequence[Row], env: EnvSpec | None, rewards: Mapping[str, RewardSpec]) -> list[str | None]:
     # A reward that reads the row knows better than one that has the same answer for all.
-    knowing = sorted(built_in, key=lambda reward: -len({reward.good_answer(row) for row in rows}))
+    knowing = sorted(_built_in(rewards), key=lambda reward: -len({reward.good_answer(row) for row in rows}))
     return [_good_answer(row, env, knowing) for row in rows]
 
 
-def _good_answer(row: Row, env: EnvSpec | None, built_in: list[Reward]) -> str:
-    if written := next((row[column] for column in _GOOD_COLUMNS if row.get(column)), None):
-        return as_text(written)
+def _good_answer(row: Row, env: EnvSpec | None, built_in: list[Reward]) -> str | None:
+    for written in filter(None, map(row.get, _GOOD_COLUMNS)):
+        with suppress(InputError):  # a column of that name may hold anything
+            return str(written) if isinstance(written, int | float) else as_text(written)
     if env and "state" in row:
         with Episode.at(env, row["state"]) as episode:
             if episode.expert:
                 return episode.demonstrate(episode.expert, Random(0))
-    if known := next(filter(None, (reward.good_answer(row) for reward in built_in)), None):
-        return known
-    raise InputError(
-        "the audit needs a good answer to compare with: pass --good FILE, whose rows have the stage's columns "
-        "and a `completion`"
-    )
+    return next(filter(None, (reward.good_answer(row) for reward in built_in)), None)
 
 
 def _blind_cheats(env: EnvSpec | None, goods: Sequence[str]) -> dict[str, str]:

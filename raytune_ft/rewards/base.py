@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, ClassVar
 
 from raytune_ft.core.settings import Settings
@@ -18,12 +19,23 @@ class Group:
     completions: list[str]
     completion_ids: list[list[int]] | None = None
     env: EnvSpec | None = None
+    rows: list[Row] | None = None  # each answer's own, where they are steps of different episodes
+
+    def by_row(self) -> list["Group"]:
+        """Its stretches of answers to one row."""
+        if self.rows is None:
+            return [self]
+        parts, ids = [], self.completion_ids
+        for row, places in groupby(range(len(self.rows)), key=self.rows.__getitem__):
+            own = list(places)
+            part = slice(own[0], own[-1] + 1)
+            parts.append(Group(row, self.completions[part], ids and ids[part], self.env))
+        return parts
 
     def token_counts(self) -> list[int]:
-        """Estimated from the bytes where no tokenizer is at hand. Never from words, which padding can join."""
         if self.completion_ids is not None:
             return [len(ids) for ids in self.completion_ids]
-        return [math.ceil(len(text.encode(errors="replace")) / _BYTES_PER_TOKEN) for text in self.completions]
+        return list(map(estimated_tokens, self.completions))
 
 
 class Reward(Settings):
@@ -52,6 +64,11 @@ class Reward(Settings):
     def cheats(self, row: Row) -> dict[str, str]:
         """For the audit: answers, by name, that aim at this reward's weak spots."""
         return {}
+
+
+def estimated_tokens(text: str) -> int:
+    """From the bytes, where no tokenizer is at hand. Never from words, which padding can join."""
+    return math.ceil(len(text.encode(errors="replace")) / _BYTES_PER_TOKEN)
 
 
 def message_text(message: dict[str, Any]) -> str:

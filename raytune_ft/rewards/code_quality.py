@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection
+from typing import ClassVar
 
 from pydantic import NonNegativeInt
 
-from raytune_ft.core.answers import python_block
+from raytune_ft.core.answers import after_thinking, python_block
 from raytune_ft.rewards.base import Group, Reward, Row
 from raytune_ft.rewards.code_facts import read_code
 
@@ -29,6 +30,8 @@ checkpoint, torch.autocast, torch.cuda.empty_cache"""
 
 
 class CodeQuality(Reward):
+    revision: ClassVar[int] = 2
+
     checkpointing: float = 0.35
     mixed_precision: float = 0.30
     chunking: float = 0.20
@@ -66,7 +69,7 @@ class CodeQuality(Reward):
         }
 
     def _judge(self, answer: str) -> float:
-        if (code := python_block(answer)) is None:
+        if (code := python_block(after_thinking(answer))) is None:
             return self.tag_only if _IMPL_TAG.search(answer) or _OTHER_TAG.search(answer) else self.no_code
         facts = read_code(code)
         if "shell" in facts.found:

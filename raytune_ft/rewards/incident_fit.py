@@ -1,10 +1,11 @@
 """From 0 to 1, how well the techniques in an answer's code match those that the incident's symptoms call for."""
 
 import re
+from typing import ClassVar
 
 from pydantic import field_validator
 
-from raytune_ft.core.answers import python_block
+from raytune_ft.core.answers import after_thinking, python_block
 from raytune_ft.core.errors import did_you_mean
 from raytune_ft.rewards.base import Group, Reward, Row, question_of
 from raytune_ft.rewards.code_facts import read_code
@@ -21,6 +22,8 @@ _RULES_OUT = {"shell", "removes_files"}
 
 
 class IncidentFit(Reward):
+    revision: ClassVar[int] = 2
+
     symptoms: dict[str, str] = _SYMPTOMS  # for each technique, a pattern of whole words in the prompt
 
     @field_validator("symptoms")
@@ -57,5 +60,5 @@ def _as_words(pattern: str) -> re.Pattern[str]:
 
 
 def _used(answer: str) -> set[str]:
-    found = read_code(python_block(answer) or "").found
+    found = read_code(python_block(after_thinking(answer)) or "").found
     return set() if found & _RULES_OUT else {*TECHNIQUES, "distributed"} & found

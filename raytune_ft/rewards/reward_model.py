@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cache
+from itertools import compress
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class RewardModel(Reward):
+    revision: ClassVar[int] = 2
     only_how_it_runs: ClassVar = {"batch_size", "actors", "cpus", "gpus"}
 
     model: ModelSpec
@@ -28,7 +30,7 @@ class RewardModel(Reward):
     output: Literal["logit", "probability"] | None = None  # the logit of a single label, else the probability
     input: Literal["chat", "pair", "completion"] | None = None  # chat if it has a template, else pair
     max_tokens: int | None = Field(None, ge=8)  # the model's own limit if left out
-    overlong: Literal["keep_end", "error"] = "keep_end"
+    overlong: Literal["skip", "keep_end", "error"] = "skip"
     batch_size: PositiveInt = 8
     actors: PositiveInt = 1
     cpus: NonNegativeFloat = 0  # reserved for each actor; with none it uses the trainer's, which waits for it
@@ -51,31 +53,40 @@ class RewardModel(Reward):
     def by_content(self) -> dict[str, str]:
         return {"model": identity.fingerprint(identity.pin(self.model))}
 
-    def score(self, group: Group) -> list[float]:
+    def score(self, group: Group) -> list[float | None]:
         return self.score_all([group])[0]
 
-    def score_all(self, groups: Sequence[Group]) -> list[list[float]]:
+    def score_all(self, groups: Sequence[Group]) -> list[list[float | None]]:
         classifier = self._classifier
         _ = classifier.model  # even for no answers, which is how an actor is told to load it
         encoded = [self._encode(group.row, answer) for group in groups for answer in group.completions]
         if cut := sum(is_cut for _, is_cut in encoded):
             too_long = f"{cut} of {len(encoded)} inputs of {self.model.path} are over {self._limit} tokens"
-            if self.overlong == "error":
-                raise RunError(f"{too_long}; shorten prompts or answers, or set `overlong: keep_end`")
-            logger.warning("%s, so it reads only their ends", too_long)
-        logits = classifier.logits([row for row, _ in encoded], self.batch_size)
+            if self.overlong == "error" or (self.overlong == "skip" and cut > max(1, len(encoded) / 2)):
+                raise RunError(
+                    f"{too_long}. Lower max_completion_length, use a model with a longer context, or set "
+                    "`overlong: keep_end` to have it read only their ends"
+                )
+            logger.warning("%s, so it %s", too_long, "skips them" if self.overlong == "skip" else "reads their ends")
+        read = [not is_cut or self.overlong == "keep_end" for _, is_cut in encoded]
+        logits = classifier.logits([row for row, _ in compress(encoded, read)], self.batch_size)
         if not logits.isfinite().all():
             raise RunError(f"{self.model.path} gave a logit that is not a finite number; try model.dtype: float32")
         is_single = len(classifier.labels) == 1
         if (self.output or ("logit" if is_single else "probability")) == "probability":
             apart = is_single or classifier.config.problem_type in ("multi_label_classification", "regression")
             logits = logits.sigmoid() if apart else logits.softmax(-1)
-        scores = iter(logits[:, self._label].tolist())
+        given = iter(logits[:, self._label].tolist())
+        scores = (next(given) if is_read else None for is_read in read)
         return [[next(scores) for _ in group.completions] for group in groups]
 
     def check(self, row: Row, env: EnvSpec | None) -> None:
         _ = self._label
-        self._encode(row, "")
+        if self._encode(row, "")[1] and self.overlong != "keep_end":
+            raise InputError(
+                f"the prompt alone is over the {self._limit} tokens that {self.model.path} reads. Use a model with a "
+                "longer context, `input: completion` to judge the answer alone, or `overlong: keep_end` to cut it"
+            )
 
     @property
     def _classifier(self) -> "Classifier":

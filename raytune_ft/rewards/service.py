@@ -50,18 +50,30 @@ class Scorers:
             if isinstance(reward, UserFunction):
                 started = [reward.start(item.group, item.trainer_state) for item in items]
                 return lambda: [wait() for wait in started]
-            return partial(reward.score_all, [item.group for item in items])
+            return partial(_score_by_row, reward, [item.group for item in items])
+
+
+def _score_by_row(reward: Reward, groups: list[Group]) -> list[Scores]:
+    parts = [group.by_row() for group in groups]
+    scored = iter(reward.score_all([part for own in parts for part in own]))
+    return [[score for _ in own for score in next(scored)] for own in parts]
 
 
 def score_groups(
     pool: Pool,
     rewards: Mapping[str, RewardSpec],
     env: EnvSpec | None,
-    groups: Sequence[tuple[Row, list[str], list[list[int]] | None]],
+    groups: Sequence[tuple[Row | list[Row], list[str], list[list[int]] | None]],
     trainer_state: dict[str, Any] | None = None,
 ) -> Future[list[dict[str, Scores]]]:
-    """Each group's raw scores by reward. None means that a reward does not apply to that completion."""
-    items = [Scoring(dict(rewards), Group(row, texts, ids, env), trainer_state) for row, texts, ids in groups]
+    """Each group's raw scores by reward. None means that a reward does not apply to that completion.
+
+    A group has one row, or one for each completion.
+    """
+    items = []
+    for row, texts, ids in groups:
+        group = Group(row[0], texts, ids, env, rows=row) if isinstance(row, list) else Group(row, texts, ids, env)
+        items.append(Scoring(dict(rewards), group, trainer_state))
     return pool.submit("score", items)
 
 

@@ -58,13 +58,13 @@ class UserFunction:
         return lambda: self._scores(self._guarded(running.result), group)
 
     def _arguments(self, group: Group, trainer_state: dict[str, Any] | None) -> dict[str, Any]:
-        row, count = deepcopy(group.row), len(group.completions)
-        prompt = row.pop("prompt", None)
-        as_messages = isinstance(prompt, list) or (prompt is None and isinstance(row.get("completion"), list))
-        row.pop("completion", None)
-        arguments: dict[str, Any] = {column: [value] * count for column, value in row.items()}
+        rows = deepcopy(group.rows) or [deepcopy(group.row)] * len(group.completions)
+        prompt = group.row.get("prompt")
+        as_messages = isinstance(prompt, list) or (prompt is None and isinstance(group.row.get("completion"), list))
+        columns = [column for column in group.row if column not in ("prompt", "completion")]
+        arguments: dict[str, Any] = {column: [row.get(column) for row in rows] for column in columns}
         arguments |= {
-            "prompts": [prompt] * count,
+            "prompts": [row.get("prompt") for row in rows],
             "completions": [
                 [{"role": "assistant", "content": text}] if as_messages else text for text in group.completions
             ],

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import did_you_mean
 from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import error_at
 from raytune_ft.data.rendering_settings import Rendering
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from raytune_ft.stages.training.schedule import Ints, Round, Schedule
 
 _PROMPTS_AT_ONCE = 64
-_SOME_OUTCOME = {"episode": {"score": 0.0, "arrived": False, "steps": 1}}
 
 
 class GrpoStage(TrainingStage):
@@ -38,11 +37,14 @@ class GrpoStage(TrainingStage):
     own_states: OwnStates | None = None
     whole_episodes: WholeEpisodes | None = None
     keep_best: bool = True
+    audit: bool = True  # whether rewards that fail the audit are refused
+    may_be_constant: tuple[str, ...] = ()  # rewards that don't stop the stage by being so
 
     data_kind = "prompts"
     config_name = "GRPOConfig"
     takes_env_rows = True
     lora_learning_rate = 2e-5
+    outside_key = TrainingStage.outside_key | {"audit", "may_be_constant"}
 
     @model_validator(mode="before")
     @classmethod
@@ -64,6 +66,9 @@ class GrpoStage(TrainingStage):
         for name, reward in self.rewards.items():
             if reward.needs_env and self.env is None:
                 raise error_at(("rewards", name), f"{reward.use} needs the stage's `env`")
+        for name in self.may_be_constant:
+            if name not in self.rewards:
+                raise error_at("may_be_constant", f"there is no reward '{name}'; {did_you_mean(name, self.rewards)}")
         if self.generations < 2:
             raise error_at(("train", "num_generations"), "should be at least 2, since answers are compared")
         if not any(reward.weight for reward in self.rewards.values()):
@@ -104,6 +109,10 @@ class GrpoStage(TrainingStage):
         return super().pools | {"scorers"} | ({"simulators"} if self.own_states or self.whole_episodes else set())
 
     @property
+    def has_reward_model(self) -> bool:
+        return any(reward.use == "reward_model" for reward in self.rewards.values())
+
+    @property
     def has_reference(self) -> bool:
         return bool(self.train.get("beta"))
 
@@ -130,20 +139,16 @@ class GrpoStage(TrainingStage):
         return super().batch_problem(workers)
 
     def check(self, context: StageContext) -> dict[str, Any]:
-        from raytune_ft.rewards.env_return import check_state
-        from raytune_ft.rewards.service import row_checker
+        from raytune_ft.stages.reinforcing.checking import check_rewards
 
-        report, check_rewards = super().check(context), row_checker(self.rewards, self.env)
-        for where, row in self._rows_to_check(context):
-            try:
-                if self.whole_episodes and self.env:
-                    check_state(row, self.env)
-                check_rewards(row | (_SOME_OUTCOME if self.whole_episodes else {}))
-                if self.own_states:  # those rows have no other columns
-                    check_rewards({key: row[key] for key in ("prompt", "state") if key in row})
-            except InputError as error:
-                raise InputError(f"{where}: {error}" if where else str(error)) from error
-        return report
+        return super().check(context) | {"audit": check_rewards(self, context)}
+
+    def run(self, context: StageContext) -> dict[str, Any]:
+        from raytune_ft.stages.reinforcing.checking import require_audit
+
+        if self.has_reward_model and context.rank == 0:  # `check` loads no weights
+            require_audit(self, context)
+        return super().run(context)
 
     def file_rows(self, sources: Sequence[Source]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's place, and the row as the rewards see it. None is left out for its length."""
@@ -154,14 +159,6 @@ class GrpoStage(TrainingStage):
         for source in sources:
             for row, prompt in interpreted(rows_and_faults(source), source, read):
                 yield row.where, json.loads(json.dumps(row.values | {"prompt": prompt.content}, default=str))
-
-    def _rows_to_check(self, context: StageContext) -> Iterator[tuple[str, dict[str, Any]]]:
-        """All of a file's, since any may lack a column. An environment's are all alike."""
-        for given in (self.data, self.validation):
-            if isinstance(given, EnvData):
-                yield "", self.env_rows(given.model_copy(update={"episodes": 1}), context, held_out=False)[0]
-            elif isinstance(given, tuple):
-                yield from self.file_rows(given)
 
     @property
     def validation_figures(self) -> tuple[str, ...]:
@@ -222,6 +219,7 @@ class GrpoStage(TrainingStage):
     def trainer(self, parts: TrainerParts) -> Any:
         from raytune_ft.stages.reinforcing.player import Player
         from raytune_ft.stages.reinforcing.rollouts import EpisodeRollout, OwnStatesRollout, Rollout
+        from raytune_ft.stages.reinforcing.scoring import RoundScorer
         from raytune_ft.stages.reinforcing.trainer import PreparedGrpoTrainer
 
         rollout: Rollout | None = None
@@ -231,7 +229,8 @@ class GrpoStage(TrainingStage):
                 rollout = OwnStatesRollout(player, parts, self.own_states)
             elif self.whole_episodes:
                 rollout = EpisodeRollout(player, parts, self.whole_episodes)
-        return PreparedGrpoTrainer(parts, self.rewards, self.env, rollout)
+        scorer = RoundScorer(parts, self.rewards, self.env, exempt=self.may_be_constant)
+        return PreparedGrpoTrainer(parts, list(self.rewards), scorer, rollout)
 
     def validator(self, parts: ValidatorParts) -> Validator:
         from raytune_ft.models.tokenizers import stop_token_ids

@@ -109,3 +109,9 @@ def test_chat_completions_are_scored():
 def test_the_code_is_never_run(tmp_path):
     score(fenced(f"open({str(tmp_path / 'ran')!r}, 'w')"))
     assert not list(tmp_path.iterdir())
+
+
+def test_code_in_the_reasoning_is_not_the_answer():
+    draft, final = fenced("import torch\nmodel = model.half()"), fenced("import os\nos.system('reboot')")
+    assert scores("code_quality", [f"<think>\n{draft}\n</think>\n{final}", f"<think>\n{draft}"]) == [-1, -1]
+    assert scores("incident_fit", [f"<think>\n{draft}\n</think>", draft], {"prompt": "It is in float32."}) == [0, 1]

@@ -77,13 +77,24 @@ def test_without_a_template_it_reads_a_pair_or_the_answer_alone(bert):
     assert alone == close([pair_logits(bert.model, encode(answer))[1] for answer in ANSWERS])
 
 
-def test_overlong_input_keeps_its_end_or_is_an_error(llama, bert, caplog):
+def test_overlong_input_gets_no_score_and_many_stop_the_run(llama, caplog):
+    long = " dog" * 80
+    assert scores("reward_model", [long], ROW, model=llama.path) == [None]
+    skipped, read = scores("reward_model", [long, "sand"], ROW, model=llama.path)
+    assert skipped is None and read == close(last_token_logit(llama.model, chat("sand")))
+    assert "1 of 2 inputs" in caplog.text
+    with pytest.raises(RunError, match=r"2 of 3 inputs .* `overlong: keep_end`"):
+        scores("reward_model", [long, long, ""], ROW, model=llama.path)
+
+
+def test_overlong_input_keeps_its_end_or_is_an_error_on_request(llama, bert, caplog):
     long = "a" + " dog" * 40 + " fox" * 40
-    assert scores("reward_model", [long], ROW, model=llama.path) == close(
+    assert scores("reward_model", [long], ROW, model=llama.path, overlong="keep_end") == close(
         [last_token_logit(llama.model, chat(long)[-64:])]
     )
     assert "1 of 1 inputs" in caplog.text
-    cut = scores("reward_model", ["sand"], {"prompt": long}, model=bert.path, label=0, output="logit", max_tokens=16)
+    options = {"label": 0, "output": "logit", "max_tokens": 16, "overlong": "keep_end"}
+    cut = scores("reward_model", ["sand"], {"prompt": long}, model=bert.path, **options)
     assert cut == close([pair_logits(bert.model, encode(long)[len(encode("sand")) - 13 :], encode("sand"))[0]])
     with pytest.raises(RunError, match=r"1 of 2 inputs .* over 64 tokens"):
         scores("reward_model", [long, ""], ROW, model=llama.path, overlong="error")
@@ -110,7 +121,7 @@ def test_any_text_gets_a_finite_score(llama, bert, text):
         {"model": llama.path, "input": "completion"},
         {"model": bert.path, "label": 0},
     ):
-        assert math.isfinite(*scores("reward_model", [text], ROW, **options))
+        assert math.isfinite(*scores("reward_model", [text], ROW, overlong="keep_end", **options))
 
 
 def test_the_key_follows_the_weights_and_not_the_resources(llama, tmp_path):
@@ -139,6 +150,7 @@ def test_what_cannot_work_is_found_before_training(llama, bert, tiny_llama):
         ({"model": bert.path, "label": 3}, ROW, "no label 3"),
         ({"model": bert.path, "label": 0, "input": "chat"}, ROW, "no chat template"),
         ({"model": llama.path, "max_tokens": 65}, ROW, "at most 64"),
+        ({"model": llama.path}, {"prompt": " dog" * 80}, "the prompt alone is over the 64 tokens"),
         ({"model": llama.path}, {}, "need a 'prompt'"),
     ]
     for options, row, message in cases:

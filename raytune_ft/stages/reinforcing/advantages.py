@@ -7,6 +7,16 @@ _EQUAL = 1e-6
 _TRL_EPSILON = 1e-4
 
 
+def with_gaps_filled(scores: Tensor) -> Tensor:
+    """TRL would count one reward's NaN as 0, and rank the answer by that. Its group's mean moves it neither way.
+
+    `scores` is [groups, answers, rewards]. An answer that no reward scored stays so, and TRL leaves it out.
+    """
+    usual = scores.nanmean(1, keepdim=True)
+    usual = usual.where(~usual.isnan(), scores.nanmean((0, 1), keepdim=True))
+    return scores.where(~scores.isnan() | scores.isnan().all(2, keepdim=True), usual)
+
+
 def signal_figures(scores: Tensor, weights: Tensor, names: list[str], scale: str, each_alone: bool) -> dict[str, float]:
     """`scores` is [groups, answers, rewards], with NaN where a reward doesn't apply.
 
