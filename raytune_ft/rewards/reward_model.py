@@ -119,7 +119,9 @@ class RewardModel(Reward):
         answer = classifier.as_plain_text(answer)
         if form == "completion":
             return classifier.encode_texts([answer], self._limit)
-        messages = _messages(row.get("prompt"))
+        messages = [
+            each | {"content": classifier.as_plain_text(message_text(each))} for each in _messages(row.get("prompt"))
+        ]
         if form == "pair":
             asked = [message_text(each) for each in messages if each.get("role") != "system"]
             return classifier.encode_texts(["\n".join(asked), answer], self._limit)

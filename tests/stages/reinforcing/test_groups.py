@@ -35,21 +35,27 @@ def place(completions, state):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_rewards_see_whole_groups_that_two_workers_share(tmp_path, tiny_llama):
-    def job(name, rewards, batch_size, **stage):
+    def job(name, rewards, batch_size, steps, **stage):
         (folder := tmp_path / name).mkdir()
         (folder / "mine.py").write_text(PLUGINS)
-        train = {"max_steps": 4, "batch_size": batch_size, "num_generations": 2, "max_completion_length": 3}
+        train = {"max_steps": steps, "batch_size": batch_size, "num_generations": 2, "max_completion_length": 3}
         stage |= {"kind": "grpo", "env": "mine.py:Costly", "data": {"episodes": 4}, "train": train}
         return write_job(folder, tiny_llama, {"it": stage | {"rewards": rewards | {"place": "mine.py:place"}}})
 
-    single = job("single", {"progress": {"use": "env_return", "lookahead": 0}}, batch_size=2)
-    episodes = job("episodes", {"outcome": "episode_score"}, batch_size=6, whole_episodes={"steps": 3})
+    single = job(
+        "single",
+        {"progress": {"use": "env_return", "lookahead": 0}},
+        batch_size=2,
+        steps=12,
+        may_be_constant=["progress"],
+    )
+    episodes = job("episodes", {"outcome": "episode_score"}, batch_size=6, steps=4, whole_episodes={"steps": 3})
     runs = [(file, "two", None) for file in (single, episodes)]
     torch.multiprocessing.spawn(worker, (free_port(), str(tmp_path), runs), nprocs=2)
 
-    for file, calls in ((single, 4), (episodes, 12)):
-        assert [call["size"] for call in read_rows(file.with_name("seen.jsonl"))] == [2] * calls
-        assert [step["rewards/place/mean"] for step in read_rows(folder_of(file, "two").metrics)] == [0.5] * 4
+    for file in (single, episodes):
+        assert [call["size"] for call in read_rows(file.with_name("seen.jsonl"))] == [2] * 12
+        assert {step["rewards/place/mean"] for step in read_rows(folder_of(file, "two").metrics)} == {0.5}
     assert max(call["states"] for call in read_rows(episodes.with_name("seen.jsonl"))) == 2
     groups = [
         {len(each["completion"]) % 2 == 0: each["rewards"]["progress"] for each in sample["answers"]}
