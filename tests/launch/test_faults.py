@@ -87,7 +87,8 @@ def project(tmp_path, tiny_llama):
 
 def tune(**settings):
     rewards = {"letters": "../mine.py:letters"}
-    return {"kind": "grpo", "data": "../rows.jsonl", "rewards": rewards, "train": GRPO | {"save_steps": 2}} | settings
+    stage = {"kind": "grpo", "data": "../rows.jsonl", "rewards": rewards, "audit": False}
+    return stage | {"train": GRPO | {"save_steps": 2}} | settings
 
 
 @contextmanager

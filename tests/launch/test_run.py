@@ -21,7 +21,7 @@ here = pathlib.Path(__file__).parent
 
 def vowels(completions, trainer_state, **_):
     (here / "scorer.json").write_text(json.dumps({"pid": os.getpid(), "home": os.environ["HOME"]}))
-    if (here / "die").exists():
+    if trainer_state.global_step and (here / "die").exists():  # `check` calls it too, as step 0
         (here / "die").unlink()
         os._exit(1)
     while (here / f"hold-{trainer_state.global_step}").exists():
@@ -34,7 +34,13 @@ def grpo_stage(folder):
     (folder / "mine.py").write_text(REWARD)
     train = {"max_steps": 6, "batch_size": 4, "num_generations": 2, "max_completion_length": 6, "learning_rate": 1e-2}
     rows = write_rows(folder / "rows.jsonl", sums(5))
-    return {"kind": "grpo", "data": rows, "rewards": {"vowels": "mine.py:vowels"}, "train": train | {"save_steps": 2}}
+    return {
+        "kind": "grpo",
+        "audit": False,
+        "data": rows,
+        "rewards": {"vowels": "mine.py:vowels"},
+        "train": train | {"save_steps": 2},
+    }
 
 
 def losses(stage):
