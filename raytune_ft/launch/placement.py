@@ -75,6 +75,10 @@ def _device(resources: Resources, all_gpus: float, is_private: bool) -> Literal[
     if resources.device == "mps" and not _has_mps():
         raise InputError("resources.device is mps, but this machine has no Apple GPU")
     if resources.device != "auto":
+        if resources.gpus is not None and bool(resources.gpus) != (resources.device == "cuda"):
+            raise InputError(
+                f"resources.gpus is {resources.gpus:g}, but resources.device is {resources.device}; keep one"
+            )
         return resources.device
     if resources.gpus is not None:
         return "cuda" if resources.gpus else "cpu"

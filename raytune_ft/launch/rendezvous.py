@@ -4,6 +4,7 @@ where the nodes themselves are."""
 import ipaddress
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -15,8 +16,9 @@ from ray.train.torch import config as ray_torch
 _stores: list[dist.TCPStore] = []  # it serves for as long as it is held
 
 
-def torch_config() -> ray_torch.TorchConfig:
-    return _Config()
+def torch_config(train: Mapping[str, Any]) -> ray_torch.TorchConfig:
+    """From a stage's `train:` settings. The Trainer would read them too late: the process group comes first."""
+    return _Config(backend=train.get("ddp_backend"), timeout_s=train.get("ddp_timeout", _Config.timeout_s))
 
 
 @dataclass
@@ -32,7 +34,7 @@ class _Backend(ray_torch._TorchBackend):
         if (address := worker_group.execute_single(0, _open_store_on_loopback, timeout)) is None:
             super().on_start(worker_group, backend_config)
             return
-        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
+        backend = backend_config.backend or ("nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo")
         worker_group.execute(_join, address, backend, timeout)
 
 

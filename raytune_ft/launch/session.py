@@ -1,12 +1,13 @@
 """What a run and a sweep both need around their stages: the folder's lock, the log, signals, Ray and its actors."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytune_ft.core.masking import MaskingFormatter
 from raytune_ft.launch.page import renew_page
 from raytune_ft.launch.placement import Placement
 from raytune_ft.launch.runtime import Runtime
@@ -72,11 +73,13 @@ class Session:
             stack.enter_context(session.watcher.quiet(store.log))
             yield session
 
-    def start(self, to_run: Mapping[str, StageTask], runs_at_once: int = 1) -> None:
-        """Checks every stage that will run, while Ray starts."""
+    def start(self, to_run: Mapping[str, StageTask], runs_at_once: int = 1, variants: Sequence[Job] = ()) -> None:
+        """Checks every stage that will run, while Ray starts. `variants` are the jobs that a sweep makes of it."""
         self.watcher.checking()
         self.store.sign()
-        runtime = self._stack.enter_context(Runtime(self.store.log, self.store.shown(self.store.path)))
+        runtime = self._stack.enter_context(
+            Runtime(self.store.log, self.store.shown(self.store.path), [self.job, *variants])
+        )
         from raytune_ft.pipeline.checks import check_stages
 
         if runtime.is_private:
@@ -139,7 +142,7 @@ class Session:
 @contextmanager
 def _logging_to(store: RunStore) -> Iterator[None]:
     logger, handler = logging.getLogger("raytune_ft"), logging.FileHandler(store.log, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+    handler.setFormatter(MaskingFormatter("%(asctime)s %(name)s: %(message)s"))
     before = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -154,7 +154,9 @@ def _trainer(attempt: Attempt, scratch: Path) -> DataParallelTrainer:
 
     from raytune_ft.launch.rendezvous import torch_config
 
-    return _without_idle_helpers(TorchTrainer(attempt.work, torch_config=torch_config(), **options))
+    train = attempt.settings.get("train")  # a user's own stage may have none, or mean something else by it
+    config = torch_config(train if isinstance(train, dict) else {})
+    return _without_idle_helpers(TorchTrainer(attempt.work, torch_config=config, **options))
 
 
 def _without_idle_helpers(trainer: DataParallelTrainer) -> DataParallelTrainer:

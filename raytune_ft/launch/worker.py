@@ -127,6 +127,10 @@ class Attempt:
             stage = place.stage(self.settings)
             if isinstance(stage, TrainingStage):
                 import_training_libraries()
+            if self.task.gpu_memory_gb:
+                from raytune_ft.models.devices import Device
+
+                Device(context.device).cap_memory(self.task.gpu_memory_gb)
             stage.run_and_record(context)
 
     def _is_first_in_its_mirror(self, place: Workplace, rank: int) -> bool:

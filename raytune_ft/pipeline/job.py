@@ -1,10 +1,11 @@
 """The job file: its schema, and how it is loaded with overrides."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import regex  # its \w includes combining marks
 from pydantic import (
     BeforeValidator,
     Field,
@@ -12,7 +13,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializeAsAny,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -20,14 +23,14 @@ from pydantic import (
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.settings import Settings, error_at, job_folder
 from raytune_ft.models.settings import Lora, ModelSpec
-from raytune_ft.pipeline.document import Document, Keys, parse_override, to_yaml
+from raytune_ft.pipeline.document import Document, Keys, parse_override, shown_override, to_yaml
 from raytune_ft.pipeline.sweep.settings import Sweep
 from raytune_ft.stages.base import Stage
 from raytune_ft.stages.kinds import parse_stage
 from raytune_ft.stages.training.stage import TrainingStage
 
 JOB_MODEL = "model"  # as a stage's `from`: the job's own model, not an earlier stage's
-_NAME = re.compile(r"\w[\w-]{0,63}")
+_NAME = regex.compile(r"\w[\w-]{0,63}")
 # What a bare string stands for, so that an override can reach into a value that is written in its short form.
 _SHORT_FORMS = {"model": "path", "teacher": "path", "data": "path", "validation": "path", "env": "use"}
 
@@ -44,6 +47,13 @@ class Resources(Settings):
     max_failures: NonNegativeInt = 2
 
 
+@dataclass(frozen=True)
+class _Written:
+    """Where a job's values were written, which plays no part in whether two jobs are equal."""
+
+    where: Callable[[Keys], str] | None = field(default=None, compare=False)
+
+
 class Job(Settings):
     version: Literal[1] = 1
     name: str
@@ -56,6 +66,16 @@ class Job(Settings):
         str, Annotated[SerializeAsAny[Stage], BeforeValidator(lambda given, info: parse_stage(given, job_folder(info)))]
     ] = Field(min_length=1)
     sweep: Sweep | None = None
+    _written: _Written = PrivateAttr(_Written())
+
+    def where(self, keys: Keys) -> str:
+        """The file and line, or the override, that gave a value."""
+        return self._written.where(keys) if self._written.where else f"job {self.name}"
+
+    @model_validator(mode="after")
+    def _remember_the_lines(self, info: ValidationInfo) -> Self:
+        self._written = _Written((info.context or {}).get("where"))
+        return self
 
     @field_validator("speed", mode="before")
     @classmethod
@@ -65,7 +85,7 @@ class Job(Settings):
     @field_validator("name")
     @classmethod
     def _fit_for_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w. -]{0,99}", name):
+        if not regex.fullmatch(r"\w[\w. -]{0,99}", name):
             raise ValueError("names the run's folder, so keep to letters, digits, spaces and . _ -")
         return name
 
@@ -111,7 +131,7 @@ def read_job(file: Path | str, overrides: Sequence[str] = ()) -> Document:
 
 def with_overrides(document: Document, overrides: Sequence[str]) -> Document:
     for text in overrides:
-        document = override(document, *parse_override(text), source=f"override '{text}'")
+        document = override(document, *parse_override(text), source=f"override '{shown_override(text)}'")
     return document
 
 

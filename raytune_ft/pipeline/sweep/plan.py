@@ -20,6 +20,7 @@ from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.stages.base import Rungs, StageTask
 from raytune_ft.stages.folder import FORMAT
 from raytune_ft.stages.grpo import GrpoStage
+from raytune_ft.stages.training.idle_settings import SWITCHES, IdleSetting, idle_settings
 from raytune_ft.stages.training.stage import TrainingStage
 
 _WEIGHTED = ("reward", "eval.reward")
@@ -162,8 +163,15 @@ class SweepPlan:
             where = f"{self._where('space', path)}: sweep.space: {path}"
             if any(self._rulers(job) != rulers for job in jobs):
                 raise InputError(f"{where} changes how the metric is measured, so its trials could not be compared")
+            switches = {other for other in self.sweep.space if other.rpartition(".")[2] in SWITCHES} - {path}
+            if not switches and (idle := next(filter(None, (self._idle(job, path) for job in jobs)), None)):
+                raise InputError(f"{where}: {idle}")
             if len(values.values) > 1 and all(self.chain(job)[-1].key == own_key for job in jobs):
                 raise InputError(f"{where} makes no difference to what stage {self.stage} learns")
+
+    def _idle(self, job: Job, path: str) -> IdleSetting | None:
+        found = idle_settings(self._stage_of(job))
+        return next((idle for idle in found if path == ".".join(("stages", self.stage, *idle.keys))), None)
 
     def _rulers(self, job: Job) -> list[Any]:
         """All that the metrics depend on, apart from the trained model."""

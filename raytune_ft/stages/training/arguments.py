@@ -14,8 +14,10 @@ from raytune_ft.stages.training.stage import TrainingStage
 from raytune_ft.stages.training.trackers import left_to_transformers
 from raytune_ft.stages.training.trl_names import config_class
 
-# The schedule and the monitor act on these, so the Trainer must not.
-_NOT_FOR_THE_TRAINER = ("num_train_epochs", "save_steps", "save_total_limit", "eval_steps", "eval_on_start")
+# The schedule, the monitor and Ray Train act on these, so the Trainer must not.
+_NOT_FOR_THE_TRAINER = (
+    *("num_train_epochs", "save_steps", "save_total_limit", "eval_steps", "eval_on_start", "do_eval", "ddp_backend"),
+)
 _OPTIONAL_PACKAGES = {"use_liger_kernel": ("liger_kernel", "liger"), "use_vllm": ("vllm", "vllm")}
 
 
@@ -51,6 +53,8 @@ def build_arguments(stage: TrainingStage, schedule: Schedule, device: Device, se
         "report_to": left_to_transformers(stage),
     }
     values = stage.trl_settings(defaults | given | fixed, schedule)
+    if values.get("lr_scheduler_type") == "constant" and values["warmup_steps"]:  # which would skip the warm-up
+        values["lr_scheduler_type"] = "constant_with_warmup"
     config = config_class(stage.config_name)
     try:
         return config(**_with_floor(values, values.get("learning_rate", config.learning_rate)))
@@ -60,7 +64,8 @@ def build_arguments(stage: TrainingStage, schedule: Schedule, device: Device, se
 
 def uses_activation_checkpointing(stage: TrainingStage, device: Device) -> bool:
     """It costs a third of a step, which is worth paying only where memory is scarce."""
-    return bool(stage.train.get("activation_checkpointing", device.kind == "cuda" and not stage.train.fsdp_checkpoints))
+    usual = device.kind == "cuda" or stage.train.get("activation_checkpointing_kwargs")
+    return bool(stage.train.get("activation_checkpointing", usual and not stage.train.fsdp_checkpoints))
 
 
 def require_packages(stage: TrainingStage) -> None:
@@ -78,5 +83,6 @@ def _with_floor(values: dict[str, Any], learning_rate: float) -> dict[str, Any]:
         return values | {"lr_scheduler_type": "cosine_with_min_lr"}
     if kind == "linear":
         end = floor["min_lr"] if "min_lr" in floor else floor["min_lr_rate"] * learning_rate
-        return values | {"lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"lr_end": end, "power": 1.0}}
+        others = {name: value for name, value in floor.items() if name not in ("min_lr", "min_lr_rate")}
+        return values | {"lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"lr_end": end} | others}
     return values

@@ -1,7 +1,10 @@
 """What can be known about a training stage before any weights are loaded."""
 
+import re
 import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from raytune_ft.models.optimizers import ADAMW_BITS
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.stages.base import StageContext
 from raytune_ft.stages.training.arguments import build_arguments, require_packages
+from raytune_ft.stages.training.idle_settings import IdleSetting, idle_settings
 from raytune_ft.stages.training.memory import memory_report, memory_warnings
 from raytune_ft.stages.training.schedule import Schedule, make_schedule
 from raytune_ft.stages.training.stage import TrainingStage
@@ -26,6 +30,7 @@ from raytune_ft.stages.training.trackers import check_trackers
 
 def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     task = context.task
+    idle = _refuse_idle(chain(idle_settings(stage), _idle_here(stage, context)), context)
     require_packages(stage)
     tracker_warnings = check_trackers(stage, will_run=context.will_run)
     if stage.eval:
@@ -33,6 +38,7 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
     warnings = _check_model(stage, context, model)
     prepared = stage.prepare(tokenizer, context)
+    idle += _refuse_idle(_idle_template(stage, tokenizer, prepared.train), context)
     schedule = make_schedule(stage, prepared, tokenizer, context)
     _check_arguments(stage, schedule, context)
     report = prepared.report.to_json()
@@ -47,11 +53,40 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
         "epochs": schedule.steps / schedule.steps_per_epoch,
         "warnings": [
             *report["warnings"],
+            *idle,
             *warnings,
             *tracker_warnings,
             *_schedule_warnings(stage, schedule, model, report),
         ],
     }
+
+
+def _refuse_idle(found: Iterable[IdleSetting], context: StageContext) -> list[str]:
+    """A stage that has begun gets warnings, since leaving the setting out could cost it its key."""
+    warnings = []
+    for idle in found:
+        if not (context.task.folder.metrics.exists() or context.task.continues):
+            raise idle
+        warnings.append(str(idle))
+    return warnings
+
+
+def _idle_here(stage: TrainingStage, context: StageContext) -> Iterator[IdleSetting]:
+    train, on_cpu = stage.train, context.will_run and context.device == "cpu"
+    if on_cpu and train.get("fp16"):
+        yield IdleSetting(("train", "fp16"), "a CPU has no fp16 mixed precision. Leave it out")
+    if on_cpu and train.get("ddp_backend") == "nccl" and context.task.workers > 1:
+        yield IdleSetting(("train", "ddp_backend"), "nccl needs GPUs. Leave it out")
+    if context.task.fast and train.get("cache_implementation"):
+        yield IdleSetting(("train", "cache_implementation"), "the fast sampler has its own cache; write `speed: off`")
+
+
+def _idle_template(stage: TrainingStage, tokenizer: Any, rows: Any) -> Iterator[IdleSetting]:
+    words = re.findall(r"\w+", re.sub(r"\{(question|options)\}", " ", stage.template or "").casefold())
+    if words and stage.data_kind in ("sft", "prompts"):
+        texts = (tokenizer.decode(row.get("input_ids") or row["prompt_ids"]).casefold() for row in rows)
+        if not any(all(word in text for word in words) for text in texts):
+            yield IdleSetting(("template",), "it lays out rows that have `question` and `options`, and no row has both")
 
 
 def _check_model(stage: TrainingStage, context: StageContext, model: Any) -> list[str]:

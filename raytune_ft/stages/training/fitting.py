@@ -38,8 +38,6 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     task, device = context.task, Device(context.device)
     context.stop_if_requested()
     context.report(phase="loading")
-    if task.gpu_memory_gb:
-        device.cap_memory(task.gpu_memory_gb)
     tokenizer = load_tokenizer(task.source)
     prepared = stage.prepare(tokenizer, context)
     schedule = make_schedule(stage, prepared, tokenizer, context)
@@ -53,7 +51,7 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     warnings = StageWarnings(stage, schedule, context)
     warnings.add(*damage)
 
-    set_seed(task.seed)  # a new adapter's first weights
+    set_seed(arguments.seed)  # a new adapter's first weights
     model, base = starting_model(stage, task, tokenizer, device)
     if getattr(model, "peft_config", None) is None and hasattr(arguments, "model_init_kwargs"):
         arguments.model_init_kwargs = {"revision": base.revision, "trust_remote_code": base.trust_remote_code}

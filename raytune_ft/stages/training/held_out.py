@@ -20,7 +20,7 @@ from raytune_ft.speed.checks import is_sharded
 from raytune_ft.stages.training import ranks
 from raytune_ft.stages.training.schedule import micro_tokens
 from raytune_ft.stages.training.sharding import reshard
-from raytune_ft.stages.training.stage import TrainerParts, TrainingStage, ValidatorParts
+from raytune_ft.stages.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
 
 Figures = dict[str, float]
 
@@ -31,26 +31,30 @@ class HeldOut:
     def __init__(self, stage: TrainingStage, parts: TrainerParts) -> None:
         self._stage, self._parts, self._context = stage, parts, parts.context
         self._task, self._may_stop = parts.context.task, True
-        self._validator = None
+        self._validators: list[Validator] | None = None
         # Sharded weights are gathered in every pass, so all ranks must make the same passes.
         self._shares = 1 if is_sharded(parts.model) else self._task.workers
         self.driving: dict[str, Any] | None = None  # in full, with each episode's score
         self.driving_before: dict[str, Any] | None = None
         if (rows := parts.prepared.validation) is not None:
             shard = rows.select(range(self._context.rank % self._shares, len(rows), self._shares), keep_in_memory=True)
+            most = stage.train.get("per_device_eval_batch_size") or max(1, len(shard))
             with self._aside():
-                self._validator = stage.validator(
-                    ValidatorParts(
-                        rows=shard,
-                        tokenizer=parts.tokenizer,
-                        starting_model=lambda: parts.model,
-                        scorers=self._context.scorers,
-                        seed=self._task.seed,
-                        fast=self._task.fast,
-                        micro_tokens=micro_tokens(stage.train, self._context.device),
-                        on_batch=self._stop_if_requested,
+                self._validators = [
+                    stage.validator(
+                        ValidatorParts(
+                            rows=shard.select(range(start, min(start + most, len(shard))), keep_in_memory=True),
+                            tokenizer=parts.tokenizer,
+                            starting_model=lambda: parts.model,
+                            scorers=self._context.scorers,
+                            seed=self._task.seed,
+                            fast=self._task.fast,
+                            micro_tokens=micro_tokens(stage.train, self._context.device),
+                            on_batch=self._stop_if_requested,
+                        )
                     )
-                )
+                    for start in range(0, len(shard), most)
+                ]
 
     def before(self) -> Figures:
         earlier = ranks.on_first(lambda: [row for row in read_rows(self._task.folder.evaluations) if not row["step"]])
@@ -79,9 +83,10 @@ class HeldOut:
     def _evaluate(self, step: int, driving: dict[str, Any] | None, *, keep_rows: bool = False) -> Figures:
         rows: list[RowFigures] = []
         with self._aside():
-            if self._validator:
+            if self._validators is not None:
                 self._context.report(phase="validating")
-                shards = ranks.from_all(self._validator(self._parts.model))[: self._shares]
+                own = [row for validator in self._validators for row in validator(self._parts.model)]
+                shards = ranks.from_all(own)[: self._shares]
                 rows = [shards[at % len(shards)][at // len(shards)] for at in range(sum(map(len, shards)))]
         figures = means(rows) | (driving_figures(driving) if driving else {})
         if bad := [name for name, value in figures.items() if not math.isfinite(value)]:
@@ -113,6 +118,9 @@ class HeldOut:
         if not (model_key and self._task.scores and self._stage.eval):
             return None
         asked = [self._stage.eval.fingerprint(), self._stage.chat, self._stage.template_options]
+        asked += self._stage.model_dump(
+            mode="json", include={"keep_tokens", "reasoning"}, exclude_defaults=True
+        ).items()
         return self._task.scores / f"{model_key}-{digest_of(asked)[:16]}.json"
 
     def _stop_if_requested(self) -> None:

@@ -1,5 +1,6 @@
 """Watches the Trainer's loop: logs each step, evaluates, and decides when to checkpoint and when to stop."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Container
@@ -15,27 +16,30 @@ from raytune_ft.stages.training import checkpoints, ranks
 from raytune_ft.stages.training.schedule import Schedule
 from raytune_ft.stages.training.stage import TrainingStage
 
+logger = logging.getLogger(__name__)
 _USUAL_INTERVAL = 500
 _CHECKPOINTS_KEPT = 2
+_LOGGING_STEPS = 10
+_IN_THE_LOG = ("loss", "reward", "grad_norm", "learning_rate", "epoch")
 
 
 def _evaluation_steps(stage: TrainingStage, schedule: Schedule, rungs: Rungs | None) -> Container[int]:
     """However short the stage, an evaluation falls inside it."""
     if rungs:
         return rungs.by_step(schedule.steps)
-    if (interval := _interval(stage.train.get("eval_strategy"), stage.train.get("eval_steps"), schedule)) is None:
+    strategy, delay = stage.train.get("eval_strategy"), stage.train.get("eval_delay", 0)
+    if (interval := schedule.interval(strategy, stage.train.get("eval_steps", _USUAL_INTERVAL))) is None:
         return ()
     interval = interval if interval < schedule.steps else math.ceil(schedule.steps / 2)
-    return range(interval, schedule.steps, interval)
+    first = delay * schedule.steps_per_epoch if strategy == "epoch" else delay
+    return range(interval * max(1, math.ceil(first / interval)), schedule.steps, interval)
 
 
-def _interval(strategy: str | None, steps: float | None, schedule: Schedule) -> int | None:
-    if strategy == "no":
-        return None
-    if strategy == "epoch":
-        return math.ceil(schedule.steps_per_epoch)
-    steps = steps or _USUAL_INTERVAL
-    return math.ceil(steps * schedule.steps if steps < 1 else steps)
+def _logging_steps(stage: TrainingStage, schedule: Schedule) -> Container[int]:
+    """Those that get a line in run.log. metrics.jsonl and the trackers have them all."""
+    every = schedule.interval(stage.train.get("logging_strategy"), stage.train.get("logging_steps", _LOGGING_STEPS))
+    first = [1] if stage.train.get("logging_first_step") else []
+    return {*first, *(range(every, schedule.steps + 1, every) if every else ())}
 
 
 class Monitor(TrainerCallback):
@@ -50,7 +54,10 @@ class Monitor(TrainerCallback):
         self._stage, self._schedule, self._context, self._evaluate = stage, schedule, context, evaluate
         self._folder, self._on_logged = context.task.folder, on_logged
         self._evaluate_at = _evaluation_steps(stage, schedule, context.task.rungs)
-        self._save_every = _interval(stage.train.get("save_strategy"), stage.save_steps(schedule), schedule)
+        self._save_every = schedule.interval(
+            stage.train.get("save_strategy"), stage.save_steps(schedule) or _USUAL_INTERVAL
+        )
+        self._log_at = _logging_steps(stage, schedule)
         self._save_is_due = False
         self._saved_at = self._step_began = time.monotonic()
         self._step_time = 0.0
@@ -108,6 +115,9 @@ class Monitor(TrainerCallback):
         if self._context.rank == 0:
             finite = {name: value if value is None or math.isfinite(value) else None for name, value in logs.items()}
             append_row(self._folder.metrics, {"step": step, **finite})
+            if step in self._log_at:
+                shown = (f"{name} {finite[name]:.4g}" for name in _IN_THE_LOG if finite.get(name) is not None)
+                logger.info("stage %s, step %d: %s", self._context.task.name, step, ", ".join(shown))
         self._on_logged(step, logs)
         self._step_began = time.monotonic()
 

@@ -1,13 +1,15 @@
 """A stage's `train:` settings: TRL's names, the ones it has dropped, and three of our own."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
+from raytune_ft.core.digests import file_digest
 from raytune_ft.core.errors import did_you_mean
 from raytune_ft.core.settings import Settings, error_at
-from raytune_ft.stages.training.trl_names import accepted
+from raytune_ft.stages.training.trl_names import SHARED, accepted, defaults
 
 _DEFAULT_BATCH = 8
 _TRL_BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -21,7 +23,7 @@ CHOICES = {"train_sampling_strategy": ["=random", "=sequential", "=group_by_leng
 _ALSO_ACCEPTED = {"scale_rewards": ("bool",), "fsdp": ("bool", "list")}  # beyond what TRL's annotations say
 _ABOVE_ZERO = {*_TRL_BATCH_KEYS, "num_train_epochs", "save_steps", "eval_steps", "logging_steps", "save_total_limit"}
 _ABOVE_ZERO |= {"temperature", "max_completion_length", "num_generations", "num_iterations", "steps_per_generation"}
-_ABOVE_ZERO |= {"generation_batch_size", "top_p"}
+_ABOVE_ZERO |= {"generation_batch_size", "top_p", "ddp_timeout", "per_device_eval_batch_size"}
 _NOT_NEGATIVE = {"learning_rate", "warmup_steps", "weight_decay", "beta", "max_grad_norm", "seed", "data_seed"}
 # TRL would accept these, but here they would do nothing, or the wrong thing.
 REFUSED = {
@@ -54,11 +56,20 @@ REFUSED = {
 }
 _ALWAYS_TRUE = ("assistant_only_loss", "completion_only_loss", "average_tokens_across_devices")
 # What changes only how a stage runs stays outside its key, so that changing it keeps the checkpoint.
-_HOW_IT_RUNS = (
+HOW_IT_RUNS = (
     *("micro_tokens", "max_minutes", "save_", "log", "report_to", "run_name", "project", "trackio_", "disable_tqdm"),
     *("eval_", "per_device_eval_", "activation_", "torch_compile", "torch_empty_cache", "use_liger", "liger_"),
     *("dataloader_", "ddp_", "num_completions_to_print", *_TRL_BATCH_KEYS, *_ALWAYS_TRUE),
+    *("do_", "debug", "use_cache", "local_rank", "full_determinism", "accelerator_config", "pad_to_multiple_of"),
+    *("include_", "skip_memory_", "restore_callback_", "prediction_loss_only", "batch_eval_", "num_generations_eval"),
+    *("bf16_full_eval", "fp16_full_eval", "precompute_ref_", "ds3_gather_", "vllm_server_", "vllm_group_port"),
+    *("vllm_gpu_memory_", "vllm_enable_sleep_", "vllm_tensor_parallel_"),
 )
+# Left out, these don't have TRL's default.
+_OUR_DEFAULTS = {"learning_rate", "num_train_epochs", "seed", "bf16", "fp16", "max_length"}
+# TRL averages or ranks these within a micro-batch, so how a step is cut changes the update.
+_LOSSES_BY_MICRO_BATCH = {"bnpo", "aot", "aot_unpaired", "sft"}
+_TERMS_BY_MICRO_BATCH = {"top_entropy_quantile", "entropy_coef", "use_adaptive_entropy", "router_aux_loss_coef"}
 
 
 class TrainOptions(Settings):
@@ -99,8 +110,31 @@ class TrainOptions(Settings):
             return micro_rows * self.get(_TRL_BATCH_KEYS[1], 1) * workers
         return self.batch_size or _DEFAULT_BATCH
 
-    def identity(self, workers: int) -> dict[str, Any]:
-        kept = {name: value for name, value in self.model_dump().items() if not name.startswith(_HOW_IT_RUNS)}
+    @property
+    def row_order(self) -> str:
+        return str(self.get("train_sampling_strategy", "random" if self.get("shuffle_dataset", True) else "sequential"))
+
+    def identity(self, workers: int, config_name: str = SHARED) -> dict[str, Any]:
+        """What decides the result, in one form however it was written."""
+        given = {name: value for name, value in self.model_dump().items() if not name.startswith(HOW_IT_RUNS)}
+        given |= {"shuffle_dataset": None, "train_sampling_strategy": self.row_order}
+        if self.get("max_steps", -1) > 0:
+            given["num_train_epochs"] = None
+        if (
+            isinstance(file := given.get("deepspeed"), str)
+            and not file.lstrip().startswith("{")
+            and Path(file).is_file()
+        ):
+            given["deepspeed"] = file_digest(Path(file))
+        usual = defaults(config_name) | dict.fromkeys((*_OUR_DEFAULTS, "shuffle_dataset"))
+        kept = {name: value for name, value in given.items() if value != usual.get(name)}
+        if self.fixed_micro_rows and "steps_per_generation" in kept:  # it counts micro-batches
+            kept["generation_batch_size"] = kept.pop("steps_per_generation") * self.fixed_micro_rows * workers
+        losses = kept.get("loss_type", [])
+        if _LOSSES_BY_MICRO_BATCH & {*(losses if isinstance(losses, list) else [losses])} or any(
+            kept.get(name) for name in _TERMS_BY_MICRO_BATCH
+        ):
+            kept["micro_batches"] = [self.micro_tokens, self.fixed_micro_rows, workers]
         return kept | {"batch_size": self.rows_per_step(workers)}
 
 

@@ -46,6 +46,14 @@ class Schedule:
     def steps_per_epoch(self) -> float:
         return len(self.tokens) / self.round.rows * self.round.steps
 
+    def interval(self, strategy: str | None, steps: float) -> int | None:
+        """The steps between events, from a pair of settings such as save_strategy and save_steps."""
+        if strategy == "no":
+            return None
+        if strategy == "epoch":
+            return math.ceil(self.steps_per_epoch)
+        return math.ceil(steps * self.steps if steps < 1 else steps)
+
     def rows_of(self, step: int) -> Ints:
         """Steps count from 1."""
         start = (step - 1) // self.round.steps * self.round.rows
@@ -72,10 +80,8 @@ def make_schedule(stage: TrainingStage, prepared: Prepared, tokenizer: Any, cont
         epochs = options.get("num_train_epochs", stage.default_epochs)
         rounds = math.ceil(round(epochs * len(tokens) / each_round.rows, 9))
     rounds = max(1, rounds)
-    strategy = options.get("train_sampling_strategy", "random")
-    if options.get("shuffle_dataset") is False and "train_sampling_strategy" not in options.for_trl:
-        strategy = "sequential"
-    rows = _order(tokens, rounds * each_round.rows, each_round.rows, strategy, options.get("data_seed", seed))
+    seed = options.get("data_seed", options.get("seed", seed))
+    rows = _order(tokens, rounds * each_round.rows, each_round.rows, options.row_order, seed)
     batch_size = options.rows_per_step(workers)
     share = batch_size // workers
     fits = max(1, micro_tokens(options, context.device) // longest)

@@ -42,8 +42,6 @@ def teacher_probabilities(
     @cache
     def loaded() -> tuple[Any, McqEncoder]:
         context.report(phase="asking the teacher")
-        if context.task.gpu_memory_gb:
-            device.cap_memory(context.task.gpu_memory_gb)
         model = load_model(teacher, device)
         if context.task.fast:
             share_prefixes(model)

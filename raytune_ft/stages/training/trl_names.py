@@ -1,4 +1,4 @@
-"""The names and types of TRL's settings, stored so that a job file is checked without importing TRL.
+"""The names, types and defaults of TRL's settings, stored so that a job file is checked without importing TRL.
 
 After upgrading TRL or Transformers, store them again: python -m raytune_ft.stages.training.trl_names
 """
@@ -13,6 +13,8 @@ from typing import Any, get_args
 
 SHARED = "TrainingArguments"
 _FILE = Path(__file__).with_suffix(".json")
+_DEFAULTS_FILE = _FILE.with_name("trl_defaults.json")
+_CONFIGS = ("SFTConfig", "DPOConfig", "GRPOConfig")
 _TYPES = {"bool", "int", "float", "str", "dict", "list", "None"}
 
 Accepted = dict[str, list[str]]  # a setting's name, and its types or, as `=value`, its choices
@@ -22,6 +24,12 @@ Accepted = dict[str, list[str]]  # a setting's name, and its types or, as `=valu
 def accepted(config_name: str) -> Accepted:
     stored = json.loads(_FILE.read_text())
     return {name: kinds.split() for name, kinds in (stored[SHARED] | stored[config_name]).items()}
+
+
+@cache
+def defaults(config_name: str) -> dict[str, Any]:
+    stored = json.loads(_DEFAULTS_FILE.read_text())
+    return dict(stored[SHARED] | stored[config_name])
 
 
 def config_class(config_name: str) -> Any:
@@ -34,10 +42,25 @@ def config_class(config_name: str) -> Any:
 def installed() -> dict[str, dict[str, str]]:
     shared = _fields(SHARED)
     own = {
-        config: {name: kinds for name, kinds in _fields(config).items() if name not in shared}
-        for config in ("SFTConfig", "DPOConfig", "GRPOConfig")
+        config: {name: kinds for name, kinds in _fields(config).items() if name not in shared} for config in _CONFIGS
     }
     return {SHARED: shared, **own}
+
+
+def installed_defaults() -> dict[str, dict[str, Any]]:
+    shared = _defaults(SHARED)
+    own = {
+        config: {name: value for name, value in _defaults(config).items() if shared.get(name, ...) != value}
+        for config in _CONFIGS
+    }
+    return {SHARED: shared, **own}
+
+
+def _defaults(config_name: str) -> dict[str, Any]:
+    fields = (field for field in dataclasses.fields(config_class(config_name)) if field.init)
+    return {
+        one.name: one.default if one.default_factory is dataclasses.MISSING else one.default_factory() for one in fields
+    }
 
 
 def _fields(config_name: str) -> dict[str, str]:
@@ -54,3 +77,4 @@ def _kinds(annotation: Any) -> str:
 
 if __name__ == "__main__":
     _FILE.write_text(json.dumps(installed(), indent=1) + "\n")
+    _DEFAULTS_FILE.write_text(json.dumps(installed_defaults(), indent=1) + "\n")
