@@ -169,6 +169,9 @@ class Renderer:
         template = self._new_template(None, {}) if self.tokenizer.chat_template else None
         return ControlTokens(self.tokenizer, template, self.rendering.keep_tokens, self.notes)
 
+    def tool_preamble(self) -> str:
+        return self._template(Prompt("")).tool_preamble()
+
     def check_settings(self) -> None:
         """Refuses the rendering settings that could have no effect with this tokenizer."""
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
@@ -240,6 +243,11 @@ def render_prompt(tokenizer: Any, prompt: str | list[Message], rendering: Render
         )
     except BadRow as fault:
         raise InputError(f"the prompt can't be rendered: {fault}") from fault
+
+
+def is_templated(tokenizer: Any, prompt: str, rendering: Rendering) -> bool:
+    """Whether a prompt has been through a chat template already, so that nothing may be put around it."""
+    return _renderer(tokenizer, str(tokenizer.chat_template), rendering).control.is_templated(prompt, is_prompt=True)
 
 
 @lru_cache(maxsize=4)

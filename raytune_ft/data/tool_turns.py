@@ -35,12 +35,12 @@ class ToolRules:
             else:
                 fitted.append(messages[at])
             at += 1
-        if not (self.writes_calls and self._writes_results):
+        if not (self.writes_calls and self.writes_results):
             self._notes.add(WRITES_TOOLS)
             fitted = [_result_as_text(message) for message in fitted]
         if not self.writes_calls:
             fitted = [_calls_as_text(message) for message in fitted]
-        return [self._fitted_text(message) for message in (_alternating(fitted) if self._alternates else fitted)]
+        return [self._fitted_text(message) for message in (_alternating(fitted) if self.alternates else fitted)]
 
     def sample(self, **more: Any) -> list[Message]:
         """A question and a call, in the form that the template takes."""
@@ -102,7 +102,7 @@ class ToolRules:
         return "Zq7call1" not in self._write([_USER, {"role": "assistant", "content": "", "tool_calls": [_call(1)]}])
 
     @cached_property
-    def _writes_results(self) -> bool:
+    def writes_results(self) -> bool:
         return "Zq7result1" in self._write([*self.sample(), _result(1)])
 
     @cached_property
@@ -132,11 +132,11 @@ class ToolRules:
         return not self.writes_reasoning or ("Zq7text" in both and "Zq7thought" in both)
 
     @cached_property
-    def _alternates(self) -> bool:
+    def alternates(self) -> bool:
         return not self._write([_USER, _USER])
 
     def _takes_round(self, call: Call) -> bool:
-        results = [_linked({"role": "tool", "content": "Zq7result"}, call)] if self._writes_results else []
+        results = [_linked({"role": "tool", "content": "Zq7result"}, call)] if self.writes_results else []
         return "Zq7call1" in self._write([_USER, self._calling(call), *results])
 
     def _calling(self, *calls: Call, **more: Any) -> Message:

@@ -8,6 +8,7 @@ from typing import Any
 from raytune_ft.data.columns import BadRow
 from raytune_ft.data.messages import Message
 from raytune_ft.data.rendering_settings import Reasoning
+from raytune_ft.data.tool_preamble import tool_preamble
 from raytune_ft.data.tool_turns import WRITES_TOOLS, ToolRules, with_tools_as_text
 
 Tools = list[dict[str, Any]] | None
@@ -151,6 +152,16 @@ class Template:
         rest = text.rpartition(header)[2] if header else ""
         goes_on = (rest.startswith(" ") and not space) or bool(closer and closer in rest)
         return text.endswith(closer or ()) or (header in text and not goes_on)
+
+    def tool_preamble(self) -> str:
+        """What makes the template itself write tools as `fitted` does. Empty where it has a place for all of them."""
+        rules = self._tool_rules([_TOOL])
+        return tool_preamble(
+            schemas=not self._keeps_tools,
+            calls=not rules.writes_calls,
+            results=not rules.writes_results,
+            alternates=rules.alternates,
+        )
 
     def reads(self, variable: str) -> bool:
         return bool(re.search(rf"\{{[{{%](?:(?![}}%]\}}).)*?(?<![\w.]){re.escape(variable)}\b", self._text, re.DOTALL))

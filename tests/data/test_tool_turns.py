@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from raytune_ft.data.chat import render_prompt
+from raytune_ft.data.chat import Renderer, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.tool_turns import LOSES_TEXT, ONE_CALL
-from tests.data.tokenizers_for_tests import assistant, letters, shown, user
+from tests.data.tokenizers_for_tests import BRIEF, assistant, letters, shown, user
 
 
 def template(body, before=""):
@@ -163,3 +163,13 @@ def test_a_tokenizers_second_template_for_tools_writes_the_calls(prepared):
     tokenizer.chat_template = {"default": ALTERNATING, "tool_use": "{{ tools[0].function.name }}:" + PARALLEL}
     train = prepared("sft", [{"messages": talk(), "tools": [{"name": "tide"}]}], tokenizer).train
     assert shown(train, tokenizer) == ["tide:<u>Q<a>«tide(Cork)tide(Brest)</s>»[low][high]<a>«A</s>»"]
+
+
+@pytest.mark.parametrize("source", [BRIEF, ALTERNATING, PARALLEL, PARALLEL.replace("[{{ m.content }}]", "")])
+def test_with_the_preamble_a_server_writes_tools_as_training_did(source):
+    tokenizer, tools = letters(source), [{"type": "function", "function": {"name": "tide"}}]
+    shipped = Renderer(tokenizer, Rendering()).tool_preamble() + source
+    for messages, given in [([user("Q")], None), ([user("Q")], tools), (talk(content="Wait.")[:-1], tools)]:
+        served = tokenizer.apply_chat_template(messages, given, chat_template=shipped, add_generation_prompt=True)
+        assert served["input_ids"] == render_prompt(tokenizer, messages, Rendering(), given)
+    assert Renderer(letters(shipped), Rendering()).tool_preamble() == ""
