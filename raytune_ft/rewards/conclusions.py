@@ -9,7 +9,7 @@ _LONGEST = 1000  # characters of one conclusion
 _TAGGED = re.compile(rf"<answer>((?:(?!</?answer>).){{1,{_LONGEST}}})</answer>", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _IN_PROSE = [
-    re.compile(r"(?<!#)####(?!#)(?! Step )([^\n]{1,500})"),
+    re.compile(r"(?<!#)####(?!#)(?! Step )((?:(?!##)[^\n]){1,500})"),
     re.compile(
         r"\banswer(?:\*\*)?(?: is\b:?|:)(?:\*\*)?\s{0,4}((?:(?!\.\s|,? (?:since|because)\b)[^\n]){1,500})",
         re.IGNORECASE,
@@ -25,7 +25,9 @@ _REWRITES = [
     for pattern, replacement in [
         (r"\\(?:left|right)(?![a-z])|\\displaystyle|\\?[$€£¥]|\^ ?\{?\\circ\}?|°|\\!", ""),
         (r"(?<!\\)\\[()\[\]]", " "),
-        (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
+        (r"<<[^<>]{1,100}>>", ""),  # GSM8K's calculator
+        (r"(?<=\d)(?:\{,\}|\\,| )(?=\d{3}(?!\d))", ","),
+        (r"(?<=\d),? or (?=-?\d)", r" \\lor "),
         (r"(?<!\\)\\[,;: ]|\\q?quad|[^\S\n]+", " "),
         (r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[a-z]))\*\*(?=[\d(])", "^"),
         (r"^\\(?:text|math)\w{0,2}\{([^{}]*\d[^{}]*)\}$", r"\1"),
@@ -80,6 +82,7 @@ def without_markup(text: str) -> str:
 def normal_words(text: str) -> str:
     """Without case, punctuation or a leading article. Signs that tell C from C# and A+ from A- stay."""
     text = unicodedata.normalize("NFKC", without_markup(text)).casefold()
+    text = re.sub(r"(?<=\d) ?: ?(?=\d)", ":", text)
     text = re.sub(r"(?<=[^\W\d])[-‐–_](?=[^\W\d])", " ", text)
     text = re.sub(r"(?<!\d)[.,:]|[.,:](?!\d)", lambda sign: "" if sign[0] == "." else " ", text)
     text = re.sub(r"['’]", "", text)
@@ -104,14 +107,17 @@ def as_latex(text: str) -> str:
 
 def split_unit(latex: str) -> tuple[str, str]:
     unit = _UNIT.search(latex)
-    return (latex[: unit.start()].strip(), normal_words(unit[1]).removesuffix("s")) if unit else (latex, "")
+    if not unit or unit[1].strip() in ("i", "e") or "\\" in unit[1]:
+        return latex, ""
+    return latex[: unit.start()].strip(), normal_words(unit[1]).removesuffix("s")
 
 
 def has_prose(latex: str) -> bool:
     """A run of two letters may be a product."""
     outside = re.sub(r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+", " ", _TEXT.sub(" ", latex))
     return (
-        re.search(r"(?<![\w^])[^\W\d_]{3,}(?![\w^])|[^\W\d_]{4,}|(?:^| )(?:is|so|or)\b|[^\0-\x7f]", outside) is not None
+        re.search(r"(?<![\w^+])[^\W\d_]{3,}(?![\w^+])|[^\W\d_]{4,}|(?:^| )(?:is|so|or)\b|[^\0-\x7f]", outside)
+        is not None
     )
 
 
@@ -127,7 +133,7 @@ def expressions(latex: str) -> list[str]:
         elif kind == "words":  # 2xy + 1 has a product, and 72km a unit
             joins = len(text) <= 3 and ("operator" in (before[0], after[0]) or after[1] == "}") and after[1] != "-"
         else:
-            joins = kind != "other" and (kind != "comma" or depth > 0)
+            joins = kind != "other" and (kind != "comma" or depth > 0 or before[0] == after[0] == "number")
             joins |= text == "!" and after[0] == "operator"
         depth = max(0, depth + (text in ("(", "[", "{", r"\{")) - (text in (")", "]", "}", r"\}"))) if joins else 0
         if joins:

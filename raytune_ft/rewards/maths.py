@@ -17,6 +17,8 @@ from raytune_ft.rewards import maths_worker
 DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?"
 _NUMBER = re.compile(rf"([-+]?{DECIMAL})(?: ?/ ?({DECIMAL}))?", re.ASCII)
 _FRACTION = re.compile(r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}$")
+_SPARE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+_MISREAD = re.compile(r"^\d+(?:_| \d+$)")  # math-verify drops the base of 52_8, and adds 1 2 up
 _PERCENT = re.compile(r" ?\\?%$")
 
 
@@ -33,8 +35,10 @@ def as_number(latex: str) -> Fraction | None:
 @lru_cache(maxsize=4096)
 def are_equal(expected: str, found: str, tolerance: float, seconds: float) -> bool:
     """What can't be worked out in `seconds` of CPU time, such as a tower of powers, is not equal."""
-    if expected.replace(" ", "") == found.replace(" ", ""):
+    if _SPARE_SPACE.sub("", expected) == _SPARE_SPACE.sub("", found):
         return True
+    if _MISREAD.search(expected) or _MISREAD.search(found):
+        return re.sub(r"_\{(\d+)\}", r"_\1", expected) == re.sub(r"_\{(\d+)\}", r"_\1", found)
     ours, theirs = as_number(expected), as_number(found)
     if ours is None or theirs is None:
         return _worker.ask(_as_latex(expected), _as_latex(found), tolerance, seconds)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from raytune_ft.cli.rewards import app
+from raytune_ft.core import commits
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.models import identity
 from raytune_ft.models.classifier import Classifier
@@ -141,6 +142,7 @@ def test_the_key_follows_the_weights_and_not_the_resources(llama, tmp_path):
 def test_the_key_follows_the_hubs_commit(llama, tmp_path, monkeypatch):
     keys = set()
     for commit in ("abc", "def"):
+        monkeypatch.setattr(commits, "known", {})  # as in a new run
         monkeypatch.setattr(identity, "_hub_file", lambda *_, commit=commit: tmp_path / commit / "config.json")
         keys.add(RewardSpec(use="reward_model", model="some/judge").fingerprint())
     assert len(keys) == 2
