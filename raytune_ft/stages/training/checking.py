@@ -62,10 +62,10 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
 
 
 def _refuse_idle(found: Iterable[IdleSetting], context: StageContext) -> list[str]:
-    """A stage that has begun gets warnings, since leaving the setting out could cost it its key."""
+    """A stage that an earlier release began gets warnings, since leaving the setting out could cost it its key."""
     warnings = []
     for idle in found:
-        if not (context.task.folder.metrics.exists() or context.task.continues):
+        if context.task.format > 1:
             raise idle
         warnings.append(str(idle))
     return warnings
