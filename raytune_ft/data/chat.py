@@ -11,7 +11,8 @@ from raytune_ft.data.control_tokens import MARK, ControlTokens
 from raytune_ft.data.messages import Message, as_tools, text_or_messages
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.shapes import Prompt
-from raytune_ft.data.turns import PLAIN_TEMPLATE, Template, Tools
+from raytune_ft.data.template import Template, Tools
+from raytune_ft.data.turns import PLAIN_TEMPLATE, Turns
 
 # Text in the order that the model sees it, and whether the loss falls on it.
 Pieces = list[tuple[str, bool]]
@@ -39,12 +40,12 @@ class Renderer:
         self.notes: set[str] = set()
         self.eos: str = tokenizer.eos_token or ""
         self._own_template = bool(tokenizer.chat_template) and rendering.chat is not False
-        self._templates: dict[bool | None, Template] = {}
+        self._by_thinking: dict[bool | None, Turns] = {}
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         if (messages := self._as_messages(prompt)) is None:
             return self.tokens([(self._plain(prompt, "")[0], False)], plain=True).ids
-        text = self._template(prompt).prompt(*self._conversation(prompt, messages))
+        text = self._turns(prompt).prompt(*self._conversation(prompt, messages))
         return self.tokens([(text, False)], plain=not self._own_template).ids
 
     def document(self, text: str) -> Tokens:
@@ -70,19 +71,19 @@ class Renderer:
             return [[(given, False), (self._with_eos(turn), True)]], True
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
-        template = self._template(prompt)
+        turns = self._turns(prompt)
         messages, tools = self._conversation(prompt, [*(message | {"weight": 0} for message in history), *completion])
         sequences: list[Pieces] = []
         written = ""
         for place, message in enumerate(messages):
             if self._is_trained(message, place):
-                given, turn = template.turn(messages[:place], message, tools)
+                given, turn = turns.turn(messages[:place], message, tools)
                 if not (sequences and given.startswith(written)):
                     sequences.append([])
                     written = ""
                 sequences[-1] += [(given[len(written) :], False), (turn, True)]
                 written = given + turn
-        if sequences and self.eos and template.ends_in_text:
+        if sequences and self.eos and turns.template.ends_in_text:
             self.notes.add(ADDED_EOS)
             sequences = [[*before, (turn + self.eos, True)] for *before, (turn, _) in sequences]
         if len(sequences) > 1:
@@ -90,9 +91,9 @@ class Renderer:
         return sequences, not self._own_template
 
     def _conversation(self, prompt: Prompt, messages: list[Message]) -> tuple[list[Message], Tools]:
-        template, tools = self._template(prompt), self.control.in_values(prompt.tools)
-        marked = [self.control.in_message(self._without_end(message, template)) for message in messages]
-        return template.fitted(marked, tools), tools
+        turns, tools = self._turns(prompt), self.control.in_values(prompt.tools)
+        marked = [self.control.in_message(self._without_end(message, turns.template)) for message in messages]
+        return turns.fitted(marked, tools), tools
 
     def _without_end(self, message: Message, template: Template) -> Message:
         """An answer may bring its own EOS or end of turn, which the template would write a second time."""
@@ -166,11 +167,15 @@ class Renderer:
     @cached_property
     def control(self) -> ControlTokens:
         # Even with `chat: false`, the tokenizer's template says how a templated row looks.
-        template = self._new_template(None, {}) if self.tokenizer.chat_template else None
+        template = (
+            Template(self.tokenizer, None, self.rendering.template_options, self.notes)
+            if self.tokenizer.chat_template
+            else None
+        )
         return ControlTokens(self.tokenizer, template, self.rendering.keep_tokens, self.notes)
 
     def tool_preamble(self) -> str:
-        return self._template(Prompt("")).tool_preamble()
+        return self._turns(Prompt("")).template.tool_preamble()
 
     def check_settings(self) -> None:
         """Refuses the rendering settings that could have no effect with this tokenizer."""
@@ -179,7 +184,7 @@ class Renderer:
             raise InputError(
                 f"keep_tokens: the tokenizer has no control token {unknown[0]!r}; {did_you_mean(unknown[0], added)}"
             )
-        template = self._template(Prompt(""))
+        template = self._turns(Prompt("")).template
         for name, value in self.rendering.template_options.items():
             # A model that has no thinking mode answers as its rows do, so one job can serve both kinds of model.
             holds_anyway = name == "enable_thinking" and (value or not template.thinks)
@@ -195,19 +200,15 @@ class Renderer:
             return [{"role": "user", "content": prompt.content}]
         return None
 
-    def _template(self, prompt: Prompt) -> Template:
+    def _turns(self, prompt: Prompt) -> Turns:
         if not self._own_template:
             self.notes.add(NO_TEMPLATE)
-        if prompt.thinking not in self._templates:
+        if prompt.thinking not in self._by_thinking:
             default = {} if prompt.thinking is None else {"enable_thinking": prompt.thinking}
-            self._templates[prompt.thinking] = self._new_template(
-                None if self._own_template else PLAIN_TEMPLATE, default
-            )
-        return self._templates[prompt.thinking]
-
-    def _new_template(self, source: str | None, defaults: dict[str, Any]) -> Template:
-        options = defaults | self.rendering.template_options
-        return Template(self.tokenizer, source, options, self.rendering.reasoning, self.notes)
+            source = None if self._own_template else PLAIN_TEMPLATE
+            template = Template(self.tokenizer, source, default | self.rendering.template_options, self.notes)
+            self._by_thinking[prompt.thinking] = Turns(template, self.rendering.reasoning, self.notes)
+        return self._by_thinking[prompt.thinking]
 
     def _plain(self, prompt: Prompt, completion: str) -> tuple[str, str]:
         """A prompt that no template wraps, and its completion."""

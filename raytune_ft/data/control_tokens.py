@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from raytune_ft.data.messages import Message
-from raytune_ft.data.turns import Template
+from raytune_ft.data.template import Template
 
 # Letters and digits, which a template's `tojson`, `string` and `trim` leave as they are.
 MARK = "Zq7x4plain"
