@@ -2,8 +2,10 @@
 
 python benchmarks/export_fidelity.py kinds    each GGUF kind against the merged model; needs llama.cpp
 python benchmarks/export_fidelity.py qlora    trains a QLoRA adapter, and merges it in each way
+python benchmarks/export_fidelity.py margin   a short default DPO stage, and the share of its margin that exports keep
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +16,7 @@ import torch
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prepare import prepare
 from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.sources import as_sources
 from raytune_ft.envs.rows import demonstrations
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData
@@ -23,15 +26,24 @@ from raytune_ft.evaluation.verification import Verification
 from raytune_ft.models.devices import Device
 from raytune_ft.models.gguf.conversion import Conversion
 from raytune_ft.models.gguf.kinds import Kind
+from raytune_ft.models.identity import pin
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.lora import add_adapter
 from raytune_ft.models.merging import merge_to_folder
+from raytune_ft.models.rounding import shares_kept
 from raytune_ft.models.settings import Lora, ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.pipeline.scoring import score_on_data
+from raytune_ft.rewards.service import Scorers
 from raytune_ft.speed.checks import undisturbed
 from raytune_ft.speed.head import token_logprobs
 from raytune_ft.speed.sharing import share_prefixes
+from raytune_ft.stages.base import StageContext, StageTask
+from raytune_ft.stages.dpo import DpoStage
+from raytune_ft.stages.export import ExportStage
 from raytune_ft.stages.exporting.prompting import trial_prompts
+from raytune_ft.stages.exporting.work import Export
+from raytune_ft.stages.folder import StageFolder
 
 MODEL = ModelSpec(path="HuggingFaceTB/SmolLM2-135M-Instruct")
 CPU = Device("cpu")
@@ -42,12 +54,13 @@ def kinds(scratch: Path) -> None:
     tokenizer, merged = load_tokenizer(MODEL), scratch / "merged"
     stops = [tokenizer.eos_token_id]
     merge_to_folder(MODEL, merged, "bfloat16", tokenizer=tokenizer)
-    found = Verification(tokenizer, trial_prompts(MODEL, tokenizer, 8, None)[0], stops, CPU)
-    found.compare_merged(MODEL, merged)
+    found = Verification(tokenizer, trial_prompts(MODEL, 8, None)[0], stops, CPU)
+    found.run_trained(MODEL)
+    found.compare_merged(merged)
     print(f"{found.metrics['tokens']} tokens")
     for kind in get_args(Kind):
         file = scratch / "model.gguf"
-        Conversion(kind).write(merged, file, tokenizer, stops, "model", lambda: None)
+        Conversion(kind).write(merged, file, tokenizer, "model", lambda: None)
         found.problems.clear()
         found.compare_gguf(file, kind)
         figures = f"KL {found.metrics['gguf_kl']:.2g}  top-1 {found.metrics['gguf_top1']:.3f}"
@@ -85,6 +98,29 @@ def qlora(scratch: Path) -> None:
         print(f"{base:12} KL {found.kl:.2g}  top-1 {found.top1:.3f}  loss {loss:.4f}", flush=True)
 
 
+def margin(scratch: Path) -> None:
+    rows = [
+        {"prompt": f"What is {n} plus {n + 3}?", "chosen": f"It is {2 * n + 3}.", "rejected": "I would rather not say."}
+        for n in range(24)
+    ]
+    for name, some in (("train", rows[:16]), ("held", rows[16:])):
+        (scratch / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
+    held = as_sources(str(scratch / "held.jsonl"))
+    model, pools = pin(MODEL), (InProcessPool(Simulators), InProcessPool(Scorers))
+    task = StageTask("dpo", "key", StageFolder(scratch / "dpo"), model, model)
+    stage = DpoStage(
+        kind="dpo", data=str(scratch / "train.jsonl"), lora=Lora(), train={"max_steps": 4, "batch_size": 4}
+    )
+    stage.run_and_record(StageContext(task, *pools))
+    adapter = model.at(task.folder.model)
+    learned = score_on_data(adapter, held)["margin"]
+    print(f"the adapter's held-out margin: {learned:.4f}; its weights keep {shares_kept(adapter, model)}")
+    for dtype in ("auto", "bfloat16"):
+        record = Export(ExportStage(dtype=dtype, verify="warn"), adapter, scratch / dtype).run()
+        kept = score_on_data(model.at(record["model"]), held)["margin"] / learned
+        print(f"{dtype}: {record['dtype']}, {kept:.1%} of it; {record['verification']}", record["metrics"], flush=True)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        {"kinds": kinds, "qlora": qlora}[sys.argv[1]](Path(folder))
+        {"kinds": kinds, "qlora": qlora, "margin": margin}[sys.argv[1]](Path(folder))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from raytune_ft.cli.jobs import AsJson
-from raytune_ft.cli.models import LlamaCpp, Model, TrustCode, find_pinned
+from raytune_ft.cli.models import FromStage, LlamaCpp, Model, TrustCode, find_pinned, model_of_stage, source_as_trained
 from raytune_ft.cli.output import chatter_to, err, out, print_json, say, warn
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.remote import is_uri
@@ -18,13 +18,14 @@ def export(
         str | None, typer.Option("--out", metavar="DIR", help="A new folder; exports/NAME if left out.")
     ] = None,
     gguf: Annotated[str | None, typer.Option(metavar="KIND", help="Also write GGUF: q8_0, f16, q4_k_m, …")] = None,
-    dtype: Annotated[str, typer.Option(help="Of the merged model: auto, bfloat16 or float16.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="Of the merged model: auto, bfloat16, float16 or float32.")] = "auto",
     qlora_base: Annotated[str, typer.Option(help="Merge into dequantized or original weights.")] = "dequantized",
     verify: Annotated[str, typer.Option(help="Where answers differ: fail, warn, or off to skip the test.")] = "fail",
     verify_prompts: Annotated[int, typer.Option(help="How many prompts to verify on.")] = 8,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Verify on the prompts of these rows.")] = None,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Push to this hub repository.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+    stage: FromStage = None,
     llama_cpp: LlamaCpp = None,
     converter: Annotated[
         Path | None, typer.Option(metavar="FILE", help="llama.cpp's convert_hf_to_gguf.py, for other architectures.")
@@ -33,7 +34,6 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a model merged and as GGUF, and verify that both answer as it does."""
-    from raytune_ft.data.sources import as_sources
     from raytune_ft.launch.signals import StopSignals
     from raytune_ft.pipeline.document import parse_arguments
     from raytune_ft.stages.export import ExportStage
@@ -43,10 +43,10 @@ def export(
     given_push = None if push is None else {"repo": push, "private": not public}
     tools = {"llama_cpp": llama_cpp, "converter": converter}
     settings = parse_arguments(ExportStage, "export", given | tools | {"push": given_push}, [])
-    sources = as_sources(data) if data else None
     if folder and is_uri(folder):
         raise InputError("export writes to a folder; to export to a URI, give the job a stage of kind export")
-    spec = find_pinned(model, trust_remote_code)
+    spec = find_pinned(model_of_stage(model, stage), trust_remote_code)
+    sources = (source_as_trained(spec.folder, data, []),) if data else None
     name = Path(model.partition("?")[0] if is_uri(model) else model).resolve().name
     destination = _new_folder(Path(folder or Path("exports") / name))
     with StopSignals().caught(), chatter_to(None):
@@ -84,13 +84,16 @@ def _show(record: dict[str, Any]) -> None:
     metrics = record["metrics"]
     pairs = {"merged": "merged against trained", "gguf": "GGUF against merged"}
     if measured := [name for name in pairs if f"{name}_kl" in metrics]:
-        table = new_table(f"On {metrics['tokens']} tokens of {metrics['prompts']} answers", [""], ["KL", "top-1"])
+        table = new_table(
+            f"On {metrics['tokens']} tokens of {metrics['prompts']} answers", [""], ["KL", "top-1", "learning kept"]
+        )
         for name in measured:
-            table.add_row(pairs[name], f"{metrics[f'{name}_kl']:.2g}", f"{metrics[f'{name}_top1']:.1%}")
+            kept = f"{metrics[f'{name}_kept']:.0%}" if f"{name}_kept" in metrics else ""
+            table.add_row(pairs[name], f"{metrics[f'{name}_kl']:.2g}", f"{metrics[f'{name}_top1']:.1%}", kept)
         out.print(table)
         out.print()
     for name, value in record.items():
-        if isinstance(value, Path) or name == "pushed":
+        if isinstance(value, Path) or name in ("dtype", "pushed"):
             say(out, name, "dim", short_path(value))
     for warning in record["warnings"]:
         warn(warning)

@@ -1,5 +1,6 @@
 """The commands that take a model."""
 
+import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from raytune_ft.cli.jobs import AsJson
-from raytune_ft.cli.output import chatter_to, harmless, out, print_json, warn
+from raytune_ft.cli.output import chatter_to, err, harmless, out, print_json, say
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.remote import is_uri
 
@@ -17,10 +18,14 @@ AnyModel = Annotated[
     str, typer.Argument(help="A hub name, a model, adapter or run's folder, a GGUF file, or a name at --endpoint.")
 ]
 Endpoint = Annotated[
-    str | None, typer.Option(metavar="URL", help="Ask an OpenAI-compatible server, with any key in OPENAI_API_KEY.")
+    str | None,
+    typer.Option(metavar="URL", help="Ask an OpenAI-compatible server, with any key in RAYTUNE_FT_ENDPOINT_KEY."),
 ]
 LlamaCpp = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The folder of llama.cpp's programs, if not on PATH.")
+]
+FromStage = Annotated[
+    str | None, typer.Option("--stage", metavar="NAME", help="Of a run: this stage's model, in place of the last.")
 ]
 TrustCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that the model brings with it.")]
 
@@ -40,8 +45,16 @@ def evaluate(
         str | None, typer.Option(metavar="MODEL", help="The model that a GGUF file from elsewhere was made of.")
     ] = None,
     as_trained: Annotated[
-        bool, typer.Option("--as-trained", help="Give the rover the prompt that the model was trained on.")
-    ] = False,
+        bool,
+        typer.Option(
+            "--as-trained/--as-given",
+            help="Start from the settings that the environment or the data had in training, or from --set alone.",
+        ),
+    ] = True,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest answer in --env; that of the model's training if left out.")
+    ] = None,
+    stage: FromStage = None,
     llama_cpp: LlamaCpp = None,
     trust_remote_code: TrustCode = False,
     as_json: AsJson = False,
@@ -55,23 +68,31 @@ def evaluate(
         raise InputError("--endpoint needs --env: a chat API doesn't give the probabilities that --data is scored by")
     if tokenizer and not (data and is_gguf(model)):
         raise InputError("--tokenizer is for scoring a GGUF file on --data")
-    if as_trained and (env != "rover" or endpoint is not None):
-        raise InputError("--as-trained is for --env rover, with a model that was trained here")
+    if max_tokens and env is None:
+        raise InputError("--max-tokens is for --env")
+    model = model_of_stage(model, stage, endpoint)
+    trained = model_folder(model) if as_trained and endpoint is None else None
     if env is None:
-        result = _on_data(model, {"path": data}, settings or [], tokenizer, llama_cpp, trust_remote_code)
+        assert data is not None
+        result = _on_data(
+            model, source_as_trained(trained, data, settings or []), tokenizer, llama_cpp, trust_remote_code
+        )
     else:
         chosen = {"use": env} | ({"url": url} if url else {})
-        if env == "rover" and endpoint is None:
-            chosen |= _rover_prompt(model, as_trained, settings or [])
-        result = _in_env(answering(model, endpoint, llama_cpp, trust_remote_code), chosen, settings or [], episodes)
+        limits = {"episodes": episodes} | ({"max_answer_tokens": max_tokens} if max_tokens else {})
+        asked = episodes_as_trained(trained, "--env", chosen, settings or [], limits, all_tasks=env == "rover")
+        result = _in_env(answering(model, endpoint, llama_cpp, trust_remote_code), asked)
     (print_json if as_json else show_figures if env is None else show_driving)(result)
 
 
 def generate(
     model: AnyModel,
     prompt: Annotated[str, typer.Argument(help="The user's message.")],
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: Annotated[
+        str | None, typer.Option(help="A system message, in place of the one it was trained with.")
+    ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    stage: FromStage = None,
     endpoint: Endpoint = None,
     llama_cpp: LlamaCpp = None,
     trust_remote_code: TrustCode = False,
@@ -80,9 +101,17 @@ def generate(
     if not prompt:
         raise InputError("the prompt is empty")
     asked = prompt if system is None else [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    with answering(model, endpoint, llama_cpp, trust_remote_code) as answer:
+    with answering(model_of_stage(model, stage, endpoint), endpoint, llama_cpp, trust_remote_code) as answer:
         [text] = answer([asked], max_tokens)
     print(harmless(text) if out.is_terminal else text)
+
+
+def model_of_stage(model: str, stage: str | None, endpoint: str | None = None) -> str:
+    from raytune_ft.pipeline.store import find_model
+
+    if stage is not None and endpoint is not None:
+        raise InputError("--stage is for a run's folder, not for a model at --endpoint")
+    return model if stage is None else find_model(model, stage).path
 
 
 def find_pinned(model: str, trust_remote_code: bool) -> Any:
@@ -106,13 +135,37 @@ def model_folder(model: str) -> Path | None:
     return _gguf_file(model).with_name("merged") if is_gguf(model) else find_model(model).folder
 
 
-def _rover_prompt(model: str, as_trained: bool, settings: list[str]) -> dict[str, Any]:
-    from raytune_ft.pipeline.history import unusual_rover_prompt
+def source_as_trained(trained: Path | None, data: str, settings: list[str]) -> Any:
+    """The file, read as the stages of the model in `trained` read theirs, but for what `settings` say."""
+    from raytune_ft.data.sources import Source
+    from raytune_ft.pipeline.document import parse_arguments
+    from raytune_ft.pipeline.history import reading_as_trained
 
-    unusual = unusual_rover_prompt(model_folder(model))
-    if not as_trained and unusual.keys() - {setting.partition("=")[0] for setting in settings}:
-        warn("this model was trained on another rover prompt than the usual one; --as-trained scores it on that")
-    return unusual if as_trained else {}
+    reading = reading_as_trained(trained, parse_arguments(Source, "--data", {"path": data}, settings))
+    source = parse_arguments(Source, "--data", reading | {"path": data}, settings)
+    if taken := {key: value for key, value in source.model_dump(mode="json").items() if reading.get(key, ...) == value}:
+        say(err, "read as in training", "dim", json.dumps(taken, ensure_ascii=False))
+    return source
+
+
+def episodes_as_trained(
+    trained: Path | None,
+    flag: str,
+    env: dict[str, Any],
+    settings: list[str],
+    limits: dict[str, Any],
+    *,
+    all_tasks: bool = False,
+) -> Any:
+    """The environment and the limits that the model in `trained` knows, under what the caller gives."""
+    from raytune_ft.envs.settings import EnvEval, EnvSpec
+    from raytune_ft.pipeline.document import parse_arguments
+    from raytune_ft.pipeline.history import env_as_trained
+
+    which = dict(setting.split("=", 1) for setting in settings if setting.startswith("id="))  # of Gymnasium's
+    options, known_limits = env_as_trained(trained, env | which)
+    options |= {"tasks": None} if all_tasks else {}
+    return EnvEval(**known_limits | limits, env=parse_arguments(EnvSpec, flag, options | env, settings))
 
 
 def _gguf_file(model: str) -> Path:
@@ -145,28 +198,19 @@ def answering(model: str, endpoint: str | None, llama_cpp: Path | None, trust_re
             yield answerer_for(spec)
 
 
-def _in_env(
-    answerer: AbstractContextManager[Any], env: dict[str, Any], settings: list[str], episodes: int
-) -> dict[str, Any]:
+def _in_env(answerer: AbstractContextManager[Any], asked: Any) -> dict[str, Any]:
     from raytune_ft.core.pools import InProcessPool
     from raytune_ft.envs.service import Simulators
-    from raytune_ft.envs.settings import EnvEval, EnvSpec
     from raytune_ft.evaluation.driving import drive, policy_of
-    from raytune_ft.pipeline.document import parse_arguments
 
-    asked = EnvEval(env=parse_arguments(EnvSpec, "--env", env, settings), episodes=episodes)
     with answerer as answer:
         return drive(policy_of(answer, asked), InProcessPool(Simulators), asked)
 
 
-def _on_data(
-    model: str, source: dict[str, Any], settings: list[str], tokenizer: str | None, llama_cpp: Path | None, trust: bool
-) -> dict[str, Any]:
-    from raytune_ft.data.sources import Source
+def _on_data(model: str, source: Any, tokenizer: str | None, llama_cpp: Path | None, trust: bool) -> dict[str, Any]:
     from raytune_ft.launch.signals import StopSignals
-    from raytune_ft.pipeline.document import parse_arguments
 
-    sources = [parse_arguments(Source, "--data", source, settings)]
+    sources = [source]
     if is_gguf(model):
         from raytune_ft.evaluation.served import score_gguf
 

@@ -6,7 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
-from raytune_ft.cli.models import LlamaCpp, TrustCode, answering, model_folder
+from raytune_ft.cli.models import (
+    FromStage,
+    LlamaCpp,
+    TrustCode,
+    answering,
+    episodes_as_trained,
+    model_folder,
+    model_of_stage,
+)
 from raytune_ft.cli.output import out, say
 from raytune_ft.core.errors import InputError, did_you_mean
 
@@ -58,6 +66,7 @@ def play(
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An option of the rover.")
     ] = None,
+    stage: FromStage = None,
     llama_cpp: LlamaCpp = None,
     trust_remote_code: TrustCode = False,
 ) -> None:
@@ -73,6 +82,11 @@ def play(
         raise InputError(f"--out {file}: the name should end in .png, .svg or .gif")
     if file.is_dir() or not file.parent.is_dir():
         raise InputError(f"--out {file}: {'that is a folder' if file.is_dir() else f'no folder {file.parent}'}")
+    name = f"scripted ({driver})" if model is None else Path(model.partition("?")[0]).absolute().name
+    if model is not None:
+        model = model_of_stage(model, stage)
+    elif stage is not None:
+        raise InputError("--stage is for a run's folder, not for --driver")
     asked = _episode_settings(model, driver, settings or [])
     task, pool = _choose_task(task, asked.env.tasks), InProcessPool(Simulators)
     if model is None:
@@ -86,7 +100,6 @@ def play(
 
     trace = replay(episode)
     assert trace, "this very simulator has just played it"
-    name = f"scripted ({driver})" if model is None else Path(model.partition("?")[0]).absolute().name
     file.write_bytes(picture(trace, name, kind))
     out.print(f"{task}, seed {seed}: {trace.outcome}; score {trace.score:.3f}")
     say(out, "saved", "dim", str(file))
@@ -94,17 +107,14 @@ def play(
 
 def _episode_settings(model: str | None, driver: str | None, overrides: list[str]) -> Any:
     from raytune_ft.envs.rover.environment import Rover
-    from raytune_ft.envs.settings import EnvEval, EnvSpec
-    from raytune_ft.pipeline.document import parse_arguments
-    from raytune_ft.pipeline.history import rover_as_trained
 
     if driver is not None and driver not in Rover.drivers:
         raise InputError(f"--driver: the rover has no driver '{driver}'; {did_you_mean(driver, Rover.drivers)}")
-    options, limits = rover_as_trained(model_folder(model)) if model is not None else ({}, {})
-    env = parse_arguments(EnvSpec, "--set", options | {"use": "rover", "url": None}, overrides)
-    if env.use != "rover" or env.options["url"]:
+    trained = None if model is None else model_folder(model)
+    asked = episodes_as_trained(trained, "--set", {"use": "rover"}, overrides, {"driver": driver})
+    if asked.env.use != "rover" or asked.env.options["url"]:
         raise InputError("--set: only the built-in rover's worlds can be drawn, so `use` and `url` can't be set")
-    return EnvEval(**limits | {"env": env, "driver": driver})
+    return asked
 
 
 def _choose_task(task: str | None, trained_on: list[str] | None) -> str:

@@ -10,6 +10,7 @@ from raytune_ft.models.gguf.server import LlamaServer
 
 _NEAR_TIE = 0.1  # in log-probability: the choice between two tokens this close is down to rounding
 _LIKELIEST = 40
+_LEAST_MOVE = 1e-10  # below this, fp32 arithmetic alone moves the predictions as much
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,30 @@ class Answered:
 class Agreement:
     kl: float  # nats a token, from the reference to the other
     top1: float  # how often the other's likeliest token is the reference's, or nearly tied with it
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What is left in another model of the way in which training moved the predictions."""
+
+    share: float  # of that move, which the other model makes too: 0 for the base, 1 for the trained model
+    doubt: float  # three standard errors of the share
+    stray: float  # the other's squared distance from the trained model, over that of the base
+
+
+@dataclass(frozen=True)
+class Served:
+    """A server gives only its likeliest tokens, so all others count as one. That can only understate a KL."""
+
+    tokens: torch.Tensor
+    logprobs: torch.Tensor
+
+    def narrowed(self, logprobs: torch.Tensor) -> torch.Tensor:
+        """Another model's log-probabilities, over the same tokens and the rest."""
+        return _with_the_rest(logprobs.gather(1, self.tokens))
+
+    def agreement(self, reference: torch.Tensor) -> Agreement:
+        return Agreement(_kl(self.narrowed(reference), self.logprobs), _top1(reference, self.tokens[:, 0]))
 
 
 @torch.no_grad()
@@ -41,18 +66,28 @@ def agreement(reference: torch.Tensor, other: torch.Tensor) -> Agreement:
     return Agreement(_kl(reference, other), _top1(reference, other.argmax(-1)))
 
 
-def served_agreement(
-    reference: torch.Tensor, server: LlamaServer, rows: list[Answered], on_row: Callable[[], None] = lambda: None
-) -> Agreement:
-    """The server gives only its likeliest tokens, so all others count as one. That can only understate the KL."""
+def effect_in(other: torch.Tensor, trained: torch.Tensor, base: torch.Tensor) -> Effect | None:
+    """None where training moved nothing. Distances are Hellinger's, in which unlikely tokens count for little."""
+    sums = []
+    for rows in zip(other, trained, base, strict=True):
+        found, learned, before = ((row.double() / 2).exp() for row in rows)
+        found, learned = found - before, learned - before
+        sums.append([found @ learned, learned @ learned, (found - learned).square().sum()])
+    along, moved, strayed = torch.tensor(sums).T
+    if not moved.mean() > _LEAST_MOVE or not along.isfinite().all():
+        return None
+    share = along.sum() / moved.sum()
+    doubt = 3 * (along - share * moved).norm() / moved.sum()
+    return Effect(share.item(), doubt.item(), (strayed.sum() / moved.sum()).item())
+
+
+def served_logprobs(server: LlamaServer, rows: list[Answered], on_row: Callable[[], None] = lambda: None) -> Served:
     predictions = []
     for row in rows:
         on_row()
         predictions += [server.likeliest(row.prompt + row.answer[:end], _LIKELIEST) for end in range(len(row.answer))]
-    tokens = torch.tensor([list(each) for each in predictions])
-    served = torch.tensor([list(each.values()) for each in predictions])
-    kl = _kl(_with_the_rest(reference.gather(1, tokens)), _with_the_rest(served))
-    return Agreement(kl, _top1(reference, tokens[:, 0]))
+    logprobs = torch.tensor([list(each.values()) for each in predictions])
+    return Served(torch.tensor([list(each) for each in predictions]), _with_the_rest(logprobs))
 
 
 def _with_the_rest(logprobs: torch.Tensor) -> torch.Tensor:

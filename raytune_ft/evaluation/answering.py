@@ -15,8 +15,12 @@ class ModelAnswerer:
 
     def __init__(self, model: Any, tokenizer: Any, rendering: Rendering, *, fast: bool = True) -> None:
         self._tokenizer, self._rendering = tokenizer, rendering
-        self._generator = Generator(model, stop_token_ids(model, tokenizer), tokenizer.pad_token_id, fast=fast)
+        self._stop_ids = stop_token_ids(model, tokenizer)
+        self._generator = Generator(model, self._stop_ids, tokenizer.pad_token_id, fast=fast)
 
     def __call__(self, prompts: list[Prompt], max_new_tokens: int) -> list[str]:
         ids = [render_prompt(self._tokenizer, prompt, self._rendering) for prompt in prompts]
-        return self._tokenizer.batch_decode(self._generator.generate(ids, max_new_tokens), skip_special_tokens=True)
+        answers = self._generator.generate(ids, max_new_tokens)
+        # A token that ends a turn need not be marked as special.
+        texts = [[token for token in answer if token not in self._stop_ids] for answer in answers]
+        return self._tokenizer.batch_decode(texts, skip_special_tokens=True)

@@ -14,6 +14,7 @@ from raytune_ft.data.sources import Source
 from raytune_ft.data.turns import PLAIN_TEMPLATE
 from raytune_ft.evaluation.figures import RowFigures, means
 from raytune_ft.models.gguf.server import LlamaServer, has_chat_template, serve
+from raytune_ft.models.identity import context_length
 from raytune_ft.models.origin import read_origin
 from raytune_ft.models.settings import ModelSpec
 
@@ -39,7 +40,9 @@ class GgufAnswerer:
 
 @contextmanager
 def gguf_answerer(file: Path, llama_cpp: Path | None = None) -> Iterator[GgufAnswerer]:
-    own_template, chat = has_chat_template(file), training_rendering(file).chat
+    own_template = has_chat_template(file)
+    # An export's template writes whatever the model was trained on, bare text too.
+    chat = "auto" if "prompting" in read_origin(file.with_name("merged")) else training_rendering(file).chat
     template = None if own_template else PLAIN_TEMPLATE
     with serve(file, llama_cpp, context=_CONTEXT, slots=_SLOTS, threads=_threads(), template=template) as server:
         yield GgufAnswerer(server, own_template if chat == "auto" else chat)
@@ -55,7 +58,10 @@ def score_gguf(
     """The loss on text, completions and chats, and the loss and accuracy on multiple-choice questions."""
     from raytune_ft.data.mcq import McqEncoder
     from raytune_ft.data.prepare import detect_kind, prepare
+    from raytune_ft.data.split import Split
+    from raytune_ft.data.trained_prompts import read_trained_prompts
     from raytune_ft.evaluation.gguf_text import token_differences
+    from raytune_ft.evaluation.prompting import Prompting
     from raytune_ft.models.tokenizers import load_tokenizer
 
     kind = detect_kind(sources)
@@ -70,18 +76,23 @@ def score_gguf(
             "lies beside it; name that model with --tokenizer"
         )
     tokenizer_of = tokenizer_of or ModelSpec(path=str(file.with_name("merged")))
-    tokenizer, rendering = load_tokenizer(tokenizer_of), training_rendering(file)
+    tokenizer = load_tokenizer(tokenizer_of)
+    rendering = training_rendering(file).model_copy(update={"context_length": context_length(tokenizer_of)})
+    rendering = Prompting.of(tokenizer_of.folder, tokenizer).for_rows(tokenizer, rendering)
     kind = "mcq" if kind == "mcq" else "sft"
-    prepared = prepare(kind, sources, tokenizer, rendering)
+    prepared = prepare(
+        kind, sources, tokenizer, rendering, sources, Split("none", read_trained_prompts(tokenizer_of.folder))
+    )
+    assert prepared.validation is not None and prepared.report.validation is not None
     with serve(file, llama_cpp, context=prepared.report.lengths["max"] + 2, threads=_threads()) as server:
         if differences := token_differences(server, tokenizer, 0, []):
             raise InputError(f"the tokenizer of '{tokenizer_of.path}' is not that of {file.name}: {differences[0]}")
         if kind == "mcq":
             encode = McqEncoder(tokenizer, rendering)
-            figures = means(_question_figures(server, encode(row)) for row in prepared.train)
+            figures = means(_question_figures(server, encode(row)) for row in prepared.validation)
         else:
-            figures = means(_text_figures(server, row) for row in prepared.train)
-    counts = {"rows": prepared.report.rows, "dropped": prepared.report.dropped, "truncated": prepared.report.truncated}
+            figures = means(_text_figures(server, row) for row in prepared.validation)
+    counts = {name: prepared.report.validation[name] for name in ("rows", "trained_on", "dropped", "truncated")}
     return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": kind}
 
 

@@ -68,7 +68,10 @@ def adapter_base(spec: ModelSpec) -> ModelSpec | None:
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"{config_file(spec)} names a base model that is not there: {name}")
     path = str(Path(name).resolve()) if Path(name).is_dir() else name
-    return spec.model_copy(update={"path": path, "revision": config.get("revision")})
+    # A merge between stages may have to be loaded wider than the job's model, to keep what was merged into it.
+    loading = read_origin(Path(path)).get("loading", {}) if Path(path).is_absolute() else {}
+    wider = {key: loading[key] for key in ("quantize", "dtype") if key in loading}
+    return spec.model_copy(update={"path": path, "revision": config.get("revision"), **wider})
 
 
 def config_file(spec: ModelSpec) -> Path:

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base
+from raytune_ft.models.origin import read_origin
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config
 
@@ -62,11 +63,15 @@ def weights_dtype(spec: ModelSpec, device: Device, *, trainable: bool = False) -
     """Weights that are trained stay in fp32 unless asked otherwise: 16 bits would lose small updates."""
     if spec.dtype != "auto":
         return getattr(torch, spec.dtype)
-    return torch.float32 if trainable else device.compute_dtype
+    if trainable:
+        return torch.float32
+    # An export that needed more digits than bfloat16 has would lose on loading what it kept.
+    needed = read_origin(spec.folder).get("needs_dtype") if spec.folder and device.kind == "cuda" else None
+    return getattr(torch, needed) if needed in ("float16", "float32") else device.compute_dtype
 
 
 def is_quantized(spec: ModelSpec) -> bool:
-    return bool(spec.quantize or getattr(load_config(spec), "quantization_config", None))
+    return bool((adapter_base(spec) or spec).quantize or getattr(load_config(spec), "quantization_config", None))
 
 
 def has_mamba_layers(config: Any) -> bool:

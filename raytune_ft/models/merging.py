@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from peft import LoraConfig, PeftModel, load_peft_weights
 from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -21,9 +22,12 @@ from raytune_ft.models.identity import adapter_base, adapter_config, config_file
 from raytune_ft.models.loading import empty_model, kept_exact, weights_dtype
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config
+from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.models.weights import Weights, model_file, write_weights
 
 QloraBase = Literal["dequantized", "original"]
+
+_GENERATION = "generation_config.json"
 
 # With these settings of an adapter alone, a layer's change is a multiple of B @ A.
 _PLAIN_SETTINGS = {
@@ -34,7 +38,7 @@ _PLAIN_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class _Change:
+class Change:
     down: torch.Tensor  # [rank, inputs]
     up: torch.Tensor  # [outputs, rank]
     scale: float
@@ -57,13 +61,13 @@ def merge_to_folder(
     """
     check_mergeable(spec)
     base = adapter_base(spec) or spec
-    loaded_as = weights_dtype(spec, Device.best())
+    loaded_as = weights_dtype(base, Device.best())
     saved_as = getattr(torch, dtype) if dtype else loaded_as
     skeleton = empty_model(base)
     weights = Weights(base)
     layers = weights.names_in(skeleton)
     changes = _plain_changes(spec, skeleton, set(layers.values()))
-    rounded_in_training = base is not spec and spec.quantize and not _quantization(base)
+    rounded_in_training = base is not spec and base.quantize and not _quantization(base)
     through_nf4 = _nf4_layers(skeleton) if rounded_in_training and qlora_base == "dequantized" else set()
 
     def merged_tensors() -> Iterator[torch.Tensor]:
@@ -85,7 +89,7 @@ def merge_to_folder(
         _copy_config(base, partial, saved_as)
         if changes is None:
             _merge_with_peft(spec, partial, saved_as)
-        _copy_generation_config(spec, base, partial)
+        write_json(partial / _GENERATION, generation_config(spec, tokenizer))
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
 
@@ -106,7 +110,7 @@ def _quantization(spec: ModelSpec) -> dict[str, Any] | None:
     return getattr(load_config(spec), "quantization_config", None)
 
 
-def _plain_changes(spec: ModelSpec, skeleton: Any, stored: set[str]) -> dict[str, _Change] | None:
+def _plain_changes(spec: ModelSpec, skeleton: Any, stored: set[str]) -> dict[str, Change] | None:
     """By the name of the weight that each is added to. None where the adapter is more than LoRA on linear layers."""
     if (config := adapter_config(spec)) is None:
         return {}
@@ -116,14 +120,7 @@ def _plain_changes(spec: ModelSpec, skeleton: Any, stored: set[str]) -> dict[str
     ):
         return None
     tensors = load_peft_weights(spec.path, device="cpu", revision=spec.revision)
-    scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
-    changes = {
-        key.removeprefix("base_model.model.").replace(".lora_A.", "."): _Change(
-            down, tensors[key.replace(".lora_A.", ".lora_B.")], scale
-        )
-        for key, down in tensors.items()
-        if key.endswith(".lora_A.weight")
-    }
+    changes = _as_changes(tensors, config)
     if not tensors:
         raise InputError(f"adapter '{spec.path}' holds no weights")
     if unknown := sorted(set(changes) - set(skeleton.state_dict())):
@@ -132,7 +129,25 @@ def _plain_changes(spec: ModelSpec, skeleton: Any, stored: set[str]) -> dict[str
     return changes if 2 * len(changes) == len(tensors) and set(changes) <= stored - tied else None
 
 
-def _changed(matrix: torch.Tensor, change: _Change, name: str, spec: ModelSpec) -> torch.Tensor:
+def lora_changes(spec: ModelSpec) -> dict[str, Change]:
+    """By the name of the weight that each is added to. Whatever else the adapter holds is left out."""
+    tensors = load_peft_weights(spec.path, device="cpu", revision=spec.revision)
+    return _as_changes(tensors, adapter_config(spec) or {})
+
+
+def _as_changes(tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> dict[str, Change]:
+    return {
+        key.removeprefix("base_model.model.").replace(".lora_A.", "."): Change(
+            down,
+            tensors[key.replace(".lora_A.", ".lora_B.")],
+            config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]),
+        )
+        for key, down in tensors.items()
+        if key.endswith(".lora_A.weight")
+    }
+
+
+def _changed(matrix: torch.Tensor, change: Change, name: str, spec: ModelSpec) -> torch.Tensor:
     if matrix.shape != (change.up.shape[0], change.down.shape[1]):
         raise InputError(f"adapter '{spec.path}' does not fit its base: {name} has another shape")
     return matrix.float().addmm_(change.up.float(), change.down.float(), alpha=change.scale)
@@ -197,17 +212,24 @@ def _copy_config(base: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
     config = read_json(config_file(base))
     for part in (config, config.get("text_config") or {}):
         part.pop("quantization_config", None)
+        part.pop("_name_or_path", None)  # a converter would copy that path into its GGUF file
         for key in {"dtype", "torch_dtype"} & set(part):
             part[key] = str(dtype).removeprefix("torch.")
     write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
-    if "auto_map" in config:
-        for code in config_file(base).parent.glob("*.py"):
-            shutil.copyfile(code, folder / code.name)
+    source = config_file(base).parent
+    names = (
+        name for given in config.get("auto_map", {}).values() for name in ([given] if isinstance(given, str) else given)
+    )
+    for module in {source / f"{name.rpartition('.')[0]}.py" for name in names if name}:
+        if module.is_file():  # with what it imports, and none of the other scripts that may lie beside it
+            for code in map(Path, (module, *get_relative_import_files(module))):
+                shutil.copyfile(code, folder / code.name)
 
 
-def _copy_generation_config(spec: ModelSpec, base: ModelSpec, folder: Path) -> None:
-    name = "generation_config.json"
-    if file := model_file(spec, name) or model_file(base, name):
-        shutil.copyfile(file, folder / name)
-    else:
-        GenerationConfig.from_model_config(load_config(base)).to_json_file(folder / name)
+def generation_config(spec: ModelSpec, tokenizer: Any = None) -> dict[str, Any]:
+    """The model's or its base's. With a tokenizer, it names every token that ends an answer."""
+    base = adapter_base(spec) or spec
+    file = model_file(spec, _GENERATION) or model_file(base, _GENERATION)
+    config = read_json(file) if file else GenerationConfig.from_model_config(load_config(base)).to_diff_dict()
+    config.pop("_from_model_config", None)  # or Transformers would make it afresh from config.json
+    return config | ({"eos_token_id": answer_end_ids(tokenizer, config.get("eos_token_id"))} if tokenizer else {})

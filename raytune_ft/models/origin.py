@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.files import read_json, write_json
+from raytune_ft.core.secrets import with_references
+from raytune_ft.models.settings import ModelSpec
 
 ORIGIN_FILE = "origin.json"
 _FORMAT = 1
@@ -23,7 +25,7 @@ def write_origin(folder: Path, facts: dict[str, Any]) -> None:
 
 def read_origin(folder: Path) -> dict[str, Any]:
     """Empty for a model that was made elsewhere."""
-    return read_json(folder / ORIGIN_FILE) or {}
+    return with_references(read_json(folder / ORIGIN_FILE) or {})
 
 
 def start_within_run(model: Path, stage: dict[str, Any]) -> Path | None:
@@ -32,6 +34,14 @@ def start_within_run(model: Path, stage: dict[str, Any]) -> Path | None:
     if start.parts[-3:-2] not in (("stages",), ("inputs",)):
         return None
     return model.parent.parent.parent.joinpath(*start.parts[-3:])
+
+
+def start_of(model: ModelSpec, stage: dict[str, Any]) -> ModelSpec:
+    """The model that a stage of this one's history started from; within a run it is found even after a move."""
+    start = ModelSpec.model_construct(**stage["start"] | {"trust_remote_code": model.trust_remote_code})
+    if model.folder and (moved := start_within_run(model.folder, stage)) and moved.is_dir():
+        return start.at(moved)
+    return start
 
 
 def newest_first(origin: dict[str, Any]) -> list[dict[str, Any]]:

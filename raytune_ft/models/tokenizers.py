@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models.identity import adapter_base, config_file
 from raytune_ft.models.settings import ModelSpec
+from raytune_ft.models.turns import answer_end_ids
 
 
 def load_config(spec: ModelSpec) -> Any:
@@ -52,8 +53,8 @@ def read_tokenizer(spec: ModelSpec) -> Any:
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> list[int]:
-    """Chat models often end a turn with a token that only their generation config names."""
-    return sorted({tokenizer.eos_token_id, *_as_list(model.generation_config.eos_token_id)})
+    """Chat models often end a turn with a token that only their generation config or their template names."""
+    return sorted(answer_end_ids(tokenizer, model.generation_config.eos_token_id))
 
 
 def _read_tokenizer(spec: ModelSpec) -> Any:

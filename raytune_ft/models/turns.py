@@ -17,10 +17,10 @@ class ChatFrame:
     closing: str  # after the last question
 
 
-def render(tokenizer: Any, messages: list[dict[str, Any]]) -> str | None:
+def render(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str | None:
     """The prompt for the next answer; None where the template does not take such a conversation."""
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return tokenizer.apply_chat_template(messages, tokenize=False, **{"add_generation_prompt": True} | options)
     except TemplateError:
         return None
 
@@ -31,25 +31,44 @@ def chat_frame(tokenizer: Any) -> ChatFrame | None:
     if not single or not triple or triple != [single[0], *triple[1:3], *triple[1:3], single[1]]:
         return None
     system = _gaps(tokenizer, "system", "user", "assistant", "user")
-    if system and system[2:] != triple[3:]:
+    if system[2:] != triple[3:] if system else _gaps(tokenizer, "system", "user"):  # it moves to the last question
         return None
     return ChatFrame(single[0], (system[0], system[1]) if system else None, (triple[1], triple[2]), single[1])
 
 
-def answer_end_ids(tokenizer: Any, generation_config: dict[str, Any]) -> list[int]:
-    """EOS, what the generation config names, and the special token with which the template ends an answer."""
-    named = generation_config.get("eos_token_id")
+def around_question(tokenizer: Any, options: dict[str, Any]) -> list[str] | None:
+    """The text before and after a lone question."""
+    return _gaps(tokenizer, "user", **options)
+
+
+def system_prompt_in(tokenizer: Any, text: str, options: dict[str, Any]) -> str | None:
+    """Of a rendered prompt. None also for the template's own default, and where nothing marks its end."""
+    gaps, lone = _gaps(tokenizer, "system", "user", **options), around_question(tokenizer, options)
+    if not gaps or not gaps[1].strip() or not lone or text.startswith(lone[0]):
+        return None
+    before = re.sub(r"\d{1,2}\\ \w+\\ \d{4}|\d{4}\\-\d\d\\-\d\d", ".+?", re.escape(gaps[0]))  # the day of training
+    found = re.match(f"(?:{re.escape(tokenizer.bos_token or '')})?{before}(.+?){re.escape(gaps[1])}", text, re.DOTALL)
+    return found[1] if found else None
+
+
+def answer_end_ids(tokenizer: Any, named: int | list[int] | None) -> list[int]:
+    """EOS, those `named` by the generation config, and the added token with which the template ends an answer."""
     ids = [tokenizer.eos_token_id, *([named] if isinstance(named, int) else named or [])]
-    if tokenizer.chat_template and (gaps := _gaps(tokenizer, "user", "assistant", "user")):
-        added = tokenizer.added_tokens_decoder
-        after_answer = tokenizer.encode(gaps[2], add_special_tokens=False)[:1]
-        ids += [number for number in after_answer if number in added and added[number].special]
+    if tokenizer.chat_template:
+        # A last answer can end otherwise than earlier ones. Where nothing ends it, the next turn's opening does.
+        last = _gaps(tokenizer, "user", "assistant", add_generation_prompt=False)
+        gaps = last if last and last[2].strip() else _gaps(tokenizer, "user", "assistant", "user")
+        after_answer = gaps[2].lstrip() if gaps else ""
+        added = tokenizer.get_added_vocab()
+        if marks := [token for token in added if token.strip() and after_answer.startswith(token)]:
+            ids.append(added[max(marks, key=len)])
     return list(dict.fromkeys(ids))
 
 
-def _gaps(tokenizer: Any, *roles: str) -> list[str] | None:
+def _gaps(tokenizer: Any, *roles: str, **options: Any) -> list[str] | None:
     marks = [f"{_MARK}{number}" for number in range(len(roles))]
-    text = render(tokenizer, [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)])
+    messages = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
+    text = render(tokenizer, messages, **options)
     if text is None or re.findall(rf"{_MARK}\d", text) != marks:
         return None
     return re.split(rf"{_MARK}\d", text)

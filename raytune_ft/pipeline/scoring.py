@@ -1,6 +1,7 @@
 """Held-out scores and answers for any model, in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from pydantic import ValidationError
@@ -8,18 +9,19 @@ from pydantic import ValidationError
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prepare import detect_kind, prepare
-from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.data.split import Split
 from raytune_ft.data.trained_prompts import read_trained_prompts
-from raytune_ft.evaluation.answering import ModelAnswerer
+from raytune_ft.evaluation.answering import ModelAnswerer, Prompt
 from raytune_ft.evaluation.figures import means
+from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import context_length
 from raytune_ft.models.loading import load_model
-from raytune_ft.models.origin import newest_first, read_origin, start_within_run
+from raytune_ft.models.origin import newest_first, read_origin, start_of
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.pipeline.history import stage_that_read
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.speed.sharing import share_prefixes
 from raytune_ft.stages.kinds import parse_stage
@@ -31,10 +33,12 @@ _STAGE_FOR_ROWS = {"cpt": "sft", "sft": "sft", "mcq": "mcq", "preference": "orpo
 _STAGES_ON_ROWS = {"cpt": ("cpt", "sft"), "preference": ("dpo", "orpo"), "prompts": ("grpo",)}
 
 
-def answerer_for(spec: ModelSpec) -> ModelAnswerer:
-    """Prompts are wrapped as they were in the model's training."""
+def answerer_for(spec: ModelSpec) -> Callable[[list[Prompt], int], list[str]]:
+    """Prompts are wrapped as they were in the model's training, with its system prompt unless they bring their own."""
     tokenizer = load_tokenizer(spec)
-    return ModelAnswerer(load_model(spec, Device.best()), tokenizer, Rendering.as_trained(_origin(spec)))
+    prompting = Prompting.of(spec.folder, tokenizer)
+    answer = ModelAnswerer(load_model(spec, Device.best()), tokenizer, prompting.rendering)
+    return lambda prompts, limit: answer([prompting.complete(tokenizer, prompt) for prompt in prompts], limit)
 
 
 def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
@@ -42,10 +46,13 @@ def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
     origin, device = _origin(spec), Device.best()
     stage, record = _stage_for(origin, sources)
     seed, tokenizer = origin.get("seed", 42), load_tokenizer(spec)
-    # As validation rows, which no token budget cuts and no seed shuffles.
+    prompting = Prompting.of(spec.folder, tokenizer)
+    if record.get("system_prompt") and prompting.style != "text":  # an earlier stage's may not be the default
+        prompting = prompting.with_system_prompt(record["system_prompt"])
     rendering = stage.rendering(seed).model_copy(update={"context_length": context_length(spec)})
+    # As validation rows, which no token budget cuts and no seed shuffles.
     split = Split("none", read_trained_prompts(spec.folder))
-    prepared = prepare(stage.data_kind, sources, tokenizer, rendering, sources, split)
+    prepared = prepare(stage.data_kind, sources, tokenizer, prompting.for_rows(tokenizer, rendering), sources, split)
     assert prepared.validation is not None and prepared.report.validation is not None
 
     def loaded(which: ModelSpec) -> Any:
@@ -54,11 +61,11 @@ def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
         return model
 
     def starting_model() -> Any:
-        return loaded(_reference(spec, record))
+        return loaded(start_of(spec, record))
 
     budget = micro_tokens(stage.train, device.kind)
     parts = ValidatorParts(prepared.validation, tokenizer, starting_model, InProcessPool(Scorers), seed, True, budget)
-    with device.autocast():
+    with nullcontext() if origin.get("needs_dtype") else device.autocast():
         figures = means(stage.validator(parts)(loaded(spec)))
     counts = {name: prepared.report.validation[name] for name in ("rows", "trained_on", "dropped", "truncated")}
     return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": stage.kind}
@@ -69,9 +76,11 @@ def _origin(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _stage_for(origin: dict[str, Any], sources: Sequence[Source]) -> tuple[TrainingStage, dict[str, Any]]:
-    """The newest stage in the model's history that took such rows, with its record; else a default one."""
+    """The newest stage in the model's history that took these or such rows, with its record; else a default one."""
     rows = detect_kind(sources)
     fitting = [past for past in newest_first(origin) if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,))]
+    if (reader := stage_that_read(origin, sources[0])) and reader["kind"] != "cpt":
+        fitting = [reader]  # rows of one shape suit several kinds
     if not fitting and rows not in _STAGE_FOR_ROWS:
         raise InputError(f"{sources[0].path} holds only prompts, and no GRPO stage gave this model rewards to judge by")
     record = fitting[0] if fitting else {"settings": {"kind": _STAGE_FOR_ROWS[rows]}}
@@ -84,11 +93,3 @@ def _stage_for(origin: dict[str, Any], sources: Sequence[Source]) -> tuple[Train
         ) from None
     assert isinstance(stage, TrainingStage)
     return stage, record
-
-
-def _reference(spec: ModelSpec, record: dict[str, Any]) -> ModelSpec:
-    """The model that a stage started from; within a run it is found even after the folder has moved."""
-    start = ModelSpec.model_construct(**record["start"] | {"trust_remote_code": spec.trust_remote_code})
-    if spec.folder and (moved := start_within_run(spec.folder, record)) and moved.is_dir():
-        return start.at(moved)
-    return start

@@ -14,14 +14,14 @@ from urllib.parse import unquote
 
 from pydantic import ValidationError
 
-from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.errors import InputError, RunError, did_you_mean
 from raytune_ft.core.files import read_json, whole_file, write_json, write_whole
 from raytune_ft.core.lease import LEASES, Lease, is_leased
 from raytune_ft.core.mirror import Choice, Mirror, Paced
 from raytune_ft.core.remote import Remote, StorageError, below, is_uri, locate
 from raytune_ft.core.working_dir import working_dir_of
 from raytune_ft.models.identity import ADAPTER_CONFIG
-from raytune_ft.models.origin import read_origin
+from raytune_ft.models.origin import ORIGIN_FILE, read_origin
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.sweep.ledger import Ledger
@@ -136,11 +136,25 @@ class RunStore:
         is_done = all((folder.path / "result.json").exists() for folder in folders)
         return {} if is_done and (ledger is None or ledger.confirmation) else record.get("commits", {})
 
-    def last_trained_model(self) -> Path:
-        for name, stage in reversed(self.record()["stages"].items()):
-            if stage["trains"] and (result := self.stage_folder(name, stage["key"]).result()):
-                return Path(result["model"])
-        raise InputError(f"no training stage of {self.shown(self.path)} is done yet")
+    def trained_model(self, stage: str | None = None) -> Path:
+        """Of that stage, or else of the last one that trains. No earlier stage's model stands in for it."""
+        stages, run = self.record()["stages"], self.shown(self.path)
+        folders = {name: self.stage_folder(name, each["key"]) for name, each in stages.items() if each["trains"]}
+        if not folders:
+            raise InputError(f"{run} has no training stage")
+        if stage is not None and stage not in folders:
+            raise InputError(f"--stage: {run} has no training stage '{stage}'; {did_you_mean(stage, folders)}")
+        wanted = stage or list(folders)[-1]
+        if result := folders[wanted].result():
+            return Path(result["model"])
+        done = [name for name, folder in folders.items() if folder.result()]
+        if not done:
+            raise InputError(f"no training stage of {run} is done yet")
+        state = "failed" if folders[wanted].progress().get("state") == "failed" else "is not done"
+        raise InputError(
+            f"stage '{wanted}' of {run} {state}, so it has no model. Run the job to its end, or ask for "
+            f"stage '{done[-1]}' with --stage {done[-1]} or as {self.shown(folders[done[-1]].model)}"
+        )
 
     # Who is writing to it.
 
@@ -290,12 +304,17 @@ def _as_bad_input() -> Iterator[None]:
         raise InputError(f"{error}\nCheck the URI, and the credentials and endpoint in the environment.") from None
 
 
-def find_model(name: str) -> ModelSpec:
-    """A command's MODEL: a hub name, a model or adapter folder, or a run's folder (its last trained stage)."""
-    if is_uri(name):
-        name = str(download_model(name))
-    if (Path(name).expanduser() / _RECORD).is_file():
-        name = str(RunStore.open(name).last_trained_model())
+def find_model(name: str, stage: str | None = None) -> ModelSpec:
+    """A command's MODEL: a hub name, a model or adapter folder, or a run's folder (`stage`, or its last to train)."""
+    place = locate(name) if is_uri(name) else Path(name).expanduser()
+    if isinstance(place, Remote):
+        name = str(download_model(name, stage))
+    elif (place / _RECORD).is_file():
+        name = str(RunStore.open(place).trained_model(stage))
+    elif stage is not None:
+        raise InputError(f"--stage is for a run's folder, and {name} is not one")
+    elif is_uri(name):
+        name = str(place)
     try:
         spec = ModelSpec.model_validate(name)
     except ValidationError as error:
@@ -307,14 +326,16 @@ def find_model(name: str) -> ModelSpec:
     return spec.model_copy(update={key: trained_on[key] for key in ("quantize", "dtype") if key in trained_on})
 
 
-def download_model(uri: str) -> Path:
+def download_model(uri: str, stage: str | None = None) -> Path:
     """The URI of a run, or of a model folder or GGUF file in one or anywhere else."""
     if not isinstance(remote := locate(uri), Remote):
         return remote
     with _as_bad_input():
         if remote.entry(_RECORD):
             store = RunStore.open(uri)
-            mirror, model = store.mirror, store.last_trained_model()
+            mirror, model = store.mirror, store.trained_model(stage)
+        elif stage is not None:
+            raise InputError(f"--stage is for a run's folder, and {remote} is not one")
         else:
             # From the run or else the bucket, so that an adapter's base is within reach.
             around = str(remote).rpartition("/stages/")[0] or "/".join(str(remote).split("/")[:3])
@@ -322,7 +343,7 @@ def download_model(uri: str) -> Path:
             model = mirror.path / unquote(str(remote).removeprefix(around).lstrip("/"))
         assert mirror is not None
         if model.suffix.lower() == ".gguf" and mirror.remote.entry(mirror.name_of(model)):
-            mirror.pull(model.parent, lambda name: str(name) == model.name)
+            mirror.pull(model.parent, lambda name: str(name) in (model.name, f"merged/{ORIGIN_FILE}"))
         elif any(mirror.remote.entry(mirror.name_of(model / name)) for name in ("config.json", ADAPTER_CONFIG)):
             syncing.fetch_model(mirror, model, with_references=True)
         else:

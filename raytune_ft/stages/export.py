@@ -9,7 +9,7 @@ from raytune_ft.core.settings import Settings, job_folder
 from raytune_ft.models.gguf.kinds import Kind
 from raytune_ft.stages.base import Stage, StageContext
 
-_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "dequantised": "dequantized"}
+_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "dequantised": "dequantized"}
 
 
 class Push(Settings):
@@ -25,7 +25,7 @@ class Push(Settings):
 class ExportStage(Stage):
     kind: str = "export"
     gguf: Kind | None = None
-    dtype: Literal["auto", "bfloat16", "float16"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     qlora_base: Literal["dequantized", "original"] = "dequantized"
     verify: Literal["fail", "warn", "off"] = "fail"
     verify_prompts: PositiveInt = 8

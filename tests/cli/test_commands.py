@@ -84,7 +84,7 @@ def test_eval_and_generate_take_a_runs_folder(tmp_path, tiny_llama):
     assert driven["scripted"]["tasks"]["easy"]["score"] > 0.9
 
 
-def test_eval_says_when_a_model_knows_another_rover_prompt(tmp_path, tiny_llama, capfd, monkeypatch):
+def test_eval_gives_the_rover_prompt_that_the_model_knows(tmp_path, tiny_llama, monkeypatch):
     data = {"env": {"use": "rover", "user_prompt": "{motion}, {side}", "system_prompt": ""}, "episodes": 1}
     run_here(write_job(tmp_path, tiny_llama, {"s": {"kind": "sft", "data": data, "train": {"max_steps": 1}}}))
     asked = []
@@ -95,11 +95,11 @@ def test_eval_says_when_a_model_knows_another_rover_prompt(tmp_path, tiny_llama,
 
     monkeypatch.setattr("raytune_ft.evaluation.answering.ModelAnswerer.__call__", answer)
     command = ["eval", tmp_path / "run", "--env", "rover", "--episodes", "1", "--json"]
-    usual = CliRunner().invoke(app, list(map(str, command)))
-    assert "--as-trained" in usual.stderr + capfd.readouterr().err
+    for flags in ([], ["--as-trained"]):
+        here(*command, *flags)
+        assert asked[-1] == "stopped, right"
+    here(*command, "--as-given")
     assert asked[-1].startswith("Task: easy")
-    here(*command, "--as-trained")
-    assert asked[-1] == "stopped, right"
 
 
 def test_check_names_the_row_that_a_reward_could_not_score(tmp_path, tiny_llama):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from raytune_ft.evaluation.agreement import Answered, agreement, served_agreement
+from raytune_ft.evaluation.agreement import Answered, agreement, effect_in, served_logprobs
 
 REFERENCE = torch.tensor([[0.5, 0.25, 0.25, 0.0], [0.4, 0.39, 0.11, 0.1]]).log()
 OTHER = torch.tensor([[0.25, 0.5, 0.125, 0.125], [0.39, 0.4, 0.11, 0.1]]).log()
@@ -21,6 +21,15 @@ def test_tokens_that_a_server_leaves_out_count_as_one():
         def likeliest(self, ids, count):
             return {token: OTHER[len(ids) - 1, token].item() for token in (1, 0)}
 
-    found = served_agreement(REFERENCE, TwoLikeliest(), [Answered([3], [0, 0])])
+    found = served_logprobs(TwoLikeliest(), [Answered([3], [0, 0])]).agreement(REFERENCE)
     assert found.kl == pytest.approx((0.25 * math.log(2) + SECOND_KL) / 2, rel=1e-4)
     assert found.top1 == 0.5
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_a_model_that_goes_part_of_the_way_from_the_base_keeps_that_share(share):
+    base, change = torch.randn(2, 50, 20, generator=torch.Generator().manual_seed(0))
+    other, trained, start = ((base + 0.01 * part * change).log_softmax(-1) for part in (share, 1, 0))
+    effect = effect_in(other, trained, start)
+    assert (effect.share, effect.stray) == pytest.approx((share, (1 - share) ** 2), abs=0.01)
+    assert effect_in(other, start, start) is None

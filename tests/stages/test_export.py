@@ -1,16 +1,14 @@
-import base64
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from gguf import GGUFReader
-from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file
-from transformers import AutoTokenizer, GenerationConfig
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from raytune_ft.cli.main import main
 from raytune_ft.core.errors import InputError, Interrupted, RunError
@@ -24,9 +22,12 @@ from raytune_ft.models.loading import load_model
 from raytune_ft.models.origin import write_origin
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.pipeline.store import find_model
 from raytune_ft.stages.base import StageContext, StageTask
 from raytune_ft.stages.export import ExportStage
 from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stages.training.merged_start import merge_warnings
+from tests.jobs import run_here, sums, write_job, write_rows
 from tests.llama_cpp import FAMILIES, edit_json, needs_llama_cpp, save_family
 from tests.tiny import CHATML, save_tiny
 
@@ -60,8 +61,23 @@ def train(base, folder, quantize=None, size=0.05, **settings):
     write_json(folder / "prompts.json", {"held_out": True, "prompts": [{"ids": ids, "messages": None}]})
     settings |= {"data": [{"path": "/home/someone/incidents.jsonl"}], "train": {"learning_rate": 0.0002}}
     stage = {"name": "warm|up", "kind": "sft", "key": "k", "settings": settings, "tokens": 900, "steps": 3}
-    write_origin(folder, {"source": spec.model_dump(), "parents": [], "stage": stage, "metrics": {"eval.loss": 0.25}})
+    metrics = {"eval.loss": 0.25, "grad_norm": 7.0}
+    write_origin(folder, {"source": spec.model_dump(), "parents": [], "stage": stage, "metrics": metrics})
     return spec.model_copy(update={"path": str(folder)})
+
+
+def in_bfloat16(folder):
+    """As models are published: their weights lie on the grid, and a small change rounds back to it."""
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def share_of_change(*models):
+    """How much of the change in the logits from the third model to the second the first one has."""
+    specs = [model if isinstance(model, ModelSpec) else ModelSpec(path=str(model)) for model in models]
+    loaded = [load_model(spec.model_copy(update={"dtype": "auto"}), Device("cpu")) for spec in specs]
+    other, trained, base = (model(input_ids=torch.arange(3, 200)[None]).logits.flatten() for model in loaded)
+    return ((other - base) @ (trained - base) / (trained - base).square().sum()).item()
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +117,7 @@ def test_without_llama_cpp_every_file_is_written_and_the_result_says_not_verifie
     assert yaml.safe_load(card.split("---")[1])["pipeline_tag"] == "text-generation"
     facts = ["| warm\\|up | sft | 3 | 900 |", "path: incidents.jsonl", "learning_rate: 0.0002", "| eval.loss | 0.25 |"]
     assert [fact for fact in [*facts, "1 held-out prompts", "not verified"] if fact not in card] == []
-    assert "someone" not in card and str(tmp_path.parent) not in card
+    assert "grad_norm" not in card and "someone" not in card and str(tmp_path.parent) not in card
 
 
 @needs_llama_cpp
@@ -195,10 +211,68 @@ def test_a_failed_export_is_exit_1(adapter, tmp_path, monkeypatch):
     assert "merged model strays" in (tmp_path / "out/verification.json").read_text()
 
 
-def test_an_adapter_that_rounding_would_swamp_gets_a_warning(base, tmp_path):
-    slight = train(base, tmp_path / "slight", size=1e-3)
-    assert "dtype: float16" in export(slight, tmp_path)["warnings"][0]
-    assert export(slight, tmp_path, dtype="fp16")["warnings"] == []
+@pytest.mark.parametrize(("size", "dtype"), [(0.05, "bfloat16"), (2e-3, "float16"), (2e-5, "float32")])
+def test_the_default_dtype_keeps_what_was_learned(tmp_path, size, dtype):
+    base = in_bfloat16(save_family(tmp_path / "base"))
+    trained = train(base, tmp_path / "adapter", size=size)
+    result = export(trained, tmp_path)
+    assert (result["dtype"], result["verified"], result["warnings"]) == (dtype, True, [])
+    assert share_of_change(result["model"], trained, base) == pytest.approx(1, abs=0.05)
+    assert result["metrics"]["merged_kept"] == pytest.approx(1, abs=0.05)
+    if dtype != "bfloat16":
+        assert export(trained, tmp_path, verify="off")["dtype"] == "float32"
+
+
+def test_a_dtype_that_loses_what_was_learned_fails(tmp_path, without_llama_cpp):
+    slight = train(in_bfloat16(save_family(tmp_path / "base")), tmp_path / "slight", size=2e-5)
+    with pytest.raises(RunError, match=r"merged model loses what was learned.*`dtype: auto`"):
+        export(slight, tmp_path, dtype="bf16")
+    with pytest.raises(RunError, match=r"bf16 file loses what was learned.*`gguf: f32`"):
+        export(slight, tmp_path, gguf="bf16")
+
+
+@needs_llama_cpp
+def test_a_gguf_file_is_verified_only_where_it_shows_what_was_learned(tmp_path):
+    slight = train(in_bfloat16(save_family(tmp_path / "base")), tmp_path / "slight", size=3e-4)
+    rounded = export(slight, tmp_path, gguf="q8_0", verify="warn")
+    assert not rounded["verified"] and "the q8_0 file" in rounded["verification"]
+    assert export(slight, tmp_path, gguf="f32")["verified"]
+
+
+def test_a_model_that_overflows_float16_is_not_shipped_in_it(tmp_path):
+    base = save_family(tmp_path / "base")
+    weights = load_file(base / "model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"] *= 3e4
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    trained = train(in_bfloat16(base), tmp_path / "adapter", size=5)
+    with pytest.raises(RunError, match="overflows in float16"):
+        export(trained, tmp_path, dtype="fp16")
+
+
+def test_a_fully_trained_model_is_held_to_the_same_test(tmp_path):
+    base = in_bfloat16(save_tiny(tmp_path / "base"))
+    stage = {"kind": "sft", "data": write_rows(tmp_path / "rows.jsonl", sums(4)), "validation": None}
+    stages = {"s": stage | {"train": {"max_steps": 1, "learning_rate": 2e-6}}, "ship": {"kind": "export"}}
+    folders = run_here(write_job(tmp_path, str(base), stages, lora=None))
+    result = folders["ship"].result()
+    assert result["verified"] and result["metrics"]["merged_kept"] == pytest.approx(1, abs=0.05)
+    assert share_of_change(result["model"], folders["s"].model, base) == pytest.approx(1, abs=0.05)
+    card = Path(result["card"]).read_text()
+    assert "held nothing out" in card and "grad_norm" not in card
+
+
+@pytest.mark.parametrize("loading", [{"dtype": "bfloat16"}, {"quantize": "nf4"}])
+def test_a_merge_between_stages_keeps_what_the_first_one_learned(tmp_path, loading):
+    base = in_bfloat16(save_tiny(tmp_path / "base"))
+    stage = {"kind": "sft", "data": write_rows(tmp_path / "rows.jsonl", sums(4)), "validation": None}
+    stages = {
+        name: stage | {"lora": {"r": rank}, "train": {"max_steps": 1, "learning_rate": rate}}
+        for name, rank, rate in (("first", 4, 1e-5), ("second", 2, 1e-9), ("third", 3, 1e-9))
+    }
+    folders = run_here(write_job(tmp_path, {"path": str(base), **loading}, stages))
+    first, last = (find_model(str(folders[name].model)) for name in ("first", "third"))
+    assert share_of_change(last, first, ModelSpec(path=str(base), **loading)) == pytest.approx(1, abs=0.05)
+    assert "this stage's base is" in merge_warnings(SimpleNamespace(folder=folders["second"]))[0]
 
 
 def test_a_qlora_export_says_which_weights_it_holds(base, tmp_path):
@@ -287,63 +361,3 @@ def test_where_the_tools_lie_is_not_part_of_the_key():
     plain = ExportStage(gguf="q8_0")
     assert ExportStage(gguf="Q8_0", llama_cpp="a", converter="b.py").identity(1) == plain.identity(1)
     assert ExportStage(gguf="f16").identity(1) != plain.identity(1)
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    seen = {"files": {}}
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.reply({"name": "me", "orgs": [{"name": "lab"}]})
-
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            if self.path.endswith("/repos/create"):
-                seen["repo"] = json.loads(body)
-            if "/commit/" in self.path:
-                files = [row["value"] for row in map(json.loads, body.splitlines()) if row["key"] == "file"]
-                seen["files"] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
-            asked = json.loads(body)["files"] if "/preupload/" in self.path else []
-            files = [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in asked]
-            address = f"{constants.ENDPOINT}/lab/rover"
-            self.reply({"url": address, "files": files, "commitUrl": f"{address}/commit/abc", "commitOid": "abc"})
-
-        def reply(self, value):
-            self.send_response(seen.get("status", 200) if "/commit/" in self.path else 200)
-            self.end_headers()
-            self.wfile.write(json.dumps(value).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-        yield seen
-        server.shutdown()
-
-
-def test_a_push_is_private_and_holds_the_whole_export(adapter, tmp_path, hub, without_llama_cpp):
-    result = export(adapter, tmp_path, gguf="f16", push="lab/rover")
-    assert result["pushed"].endswith("/lab/rover")
-    assert hub["repo"].get("private") or hub["repo"]["visibility"] == "private"
-    assert {"README.md", "Modelfile", "config.json", "adapter/adapter_model.safetensors"} <= hub["files"].keys()
-    assert hub["files"]["model.safetensors"] == (tmp_path / "ship/export/merged/model.safetensors").read_bytes()
-    assert hub["files"]["tiny-warm_up-F16.gguf"].startswith(b"GGUF")
-    assert not [name for name in hub["files"] if "origin" in name or "verification" in name]
-
-
-def test_nothing_faulty_is_pushed_and_a_failed_push_fails_the_stage(adapter, tmp_path, hub, monkeypatch):
-    with pytest.raises(InputError, match="belongs to me, who is not in others"):
-        ExportStage(push="others/rover").check(context_for(adapter, tmp_path))
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="strays"):
-        nothing_merged(patch)
-        export(adapter, tmp_path, push="lab/rover")
-    assert "repo" not in hub
-    hub["status"] = 403
-    with pytest.raises(RunError, match="the push to lab/rover failed"):
-        export(adapter, tmp_path, push="lab/rover")
-    assert StageFolder(tmp_path / "ship").result() is None

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.models.gguf.kinds import WRITTEN_DIRECTLY
+from raytune_ft.core.files import read_json, write_json
+from raytune_ft.models.gguf.kinds import DTYPES, WRITTEN_DIRECTLY
+from raytune_ft.models.gguf.sampling import sampling_of
 from raytune_ft.models.gguf.tools import require_tool, run_tool
 from raytune_ft.models.gguf.writer import unsupported, write_gguf
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config
+
+_GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -41,18 +45,21 @@ class Conversion:
         if config.architectures and config.architectures[0] not in re.findall(r"\w+", listing):
             raise InputError(f"{self.converter} does not list {config.architectures[0]} among its supported models")
 
-    def write(
-        self, folder: Path, file: Path, tokenizer: Any, stop_ids: list[int], name: str, on_step: Callable[[], None]
-    ) -> None:
-        config = load_config(ModelSpec(path=str(folder)))
-        quantizer = self._quantizer()
-        lossless = "f16" if str(config.dtype).endswith(".float16") else "bf16"
+    def write(self, folder: Path, file: Path, tokenizer: Any, name: str, on_step: Callable[[], None]) -> None:
+        """The file stops and samples as the generation config in `folder` says."""
+        config, generation = load_config(ModelSpec(path=str(folder))), read_json(folder / _GENERATION)
+        quantizer, sampling = self._quantizer(), sampling_of(generation)
+        lossless = next((kind for kind, dtype in DTYPES.items() if str(config.dtype) == f"torch.{dtype}"), "bf16")
         first, first_kind = (file.with_suffix(f".{lossless}.gguf"), lossless) if quantizer else (file, self.kind)
         if unsupported(config, tokenizer):
             command = [*self._converter_command(), folder, "--outfile", first, "--outtype", first_kind]
+            # The converter copies these values as they stand, whatever do_sample says.
+            write_json(folder / _GENERATION, generation | sampling | {"penalty_repeat": sampling["repeat_penalty"]})
             run_tool("the converter", command, on_step)
+            write_json(folder / _GENERATION, generation)
         else:
-            write_gguf(folder, first, first_kind, tokenizer=tokenizer, stop_ids=stop_ids, name=name, on_tensor=on_step)
+            facts = {"stop_ids": generation["eos_token_id"], "name": name, "sampling": sampling}
+            write_gguf(folder, first, first_kind, tokenizer=tokenizer, on_tensor=on_step, **facts)
         _expect_gguf(first, "the converter")
         if quantizer:
             run_tool(quantizer.name, [quantizer, first, file, self.kind.upper()], on_step)

@@ -3,28 +3,26 @@
 import json
 from typing import Any
 
+from raytune_ft.models.gguf.sampling import sampling_of
 from raytune_ft.models.gguf.vocabulary import automatic_start, runtime_adds_bos
 from raytune_ft.models.turns import chat_frame
 
-NO_TEMPLATE = "{{ .Prompt }}"
 
-
-def modelfile(gguf_name: str, template: str | None, tokenizer: Any, generation_config: dict[str, Any]) -> str:
-    lines = [f"FROM ./{gguf_name}"]
-    if template:
-        lines.append(f'TEMPLATE """{template}"""')
+def modelfile(
+    gguf_name: str, template: str, tokenizer: Any, generation_config: dict[str, Any], system_prompt: str | None = None
+) -> str:
+    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""']
+    # The template falls back on it too, so one that a Modelfile can't quote is not lost.
+    if system_prompt and '"""' not in system_prompt and system_prompt == system_prompt.strip().strip('"'):
+        lines.append(f'SYSTEM """{system_prompt}"""')
     stops = [tokenizer.decode([number]) for number in generation_config["eos_token_id"]]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop and stop.isprintable() and '"' not in stop]
-    # Ollama's own defaults sample, and penalise the repeats that structured answers are made of.
-    sampling = {"temperature": 0, "repeat_penalty": generation_config.get("repetition_penalty") or 1}
-    if generation_config.get("do_sample"):
-        defaults = {"temperature": 1, "top_p": 1, "top_k": 50, "min_p": 0}
-        # Not `or`: a top_k of 0 switches it off.
-        sampling |= defaults | {
-            key: generation_config[key] for key in defaults if generation_config.get(key) is not None
-        }
-    lines += [f"PARAMETER {name} {float(value):g}" for name, value in sampling.items()]
+    lines += [f"PARAMETER {name} {value:g}" for name, value in sampling_of(generation_config).items()]
     return "\n".join(lines) + "\n"
+
+
+def bare_template(separator: str = "") -> str:
+    return "{{ .Prompt }}" + _text(separator)
 
 
 def go_template(tokenizer: Any) -> str | None:

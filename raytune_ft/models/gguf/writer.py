@@ -47,9 +47,10 @@ def write_gguf(
     tokenizer: Any,
     stop_ids: list[int],
     name: str,
+    sampling: dict[str, float],
     on_tensor: Callable[[], None] = lambda: None,
 ) -> None:
-    """`folder` holds a whole model, and `kind` is f16, bf16 or q8_0."""
+    """`folder` holds a whole model, and `kind` is f32, f16, bf16 or q8_0."""
     spec = ModelSpec(path=str(folder))
     skeleton, weights = empty_model(spec), Weights(spec)
     config, family = skeleton.config, _FAMILIES[skeleton.config.model_type]
@@ -61,9 +62,10 @@ def write_gguf(
 
     writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[family])
     writer.add_name(name)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_sizes(writer, config)
+    _add_sampling(writer, sampling)
     add_vocabulary(writer, tokenizer, config.vocab_size, stop_ids)
     for in_model, shape in shapes.items():
         gguf_name = gguf_names.get_name(in_model, try_suffixes=(".weight", ".bias"))
@@ -108,6 +110,18 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+
+def _add_sampling(writer: gguf.GGUFWriter, sampling: dict[str, float]) -> None:
+    adders: dict[str, Callable[[Any], None]] = {
+        "temperature": writer.add_sampling_temp,
+        "repeat_penalty": writer.add_sampling_penalty_repeat,
+        "top_p": writer.add_sampling_top_p,
+        "top_k": writer.add_sampling_top_k,
+        "min_p": writer.add_sampling_min_p,
+    }
+    for name, value in sampling.items():
+        adders[name](value)
 
 
 def _head_size(config: Any) -> int:

@@ -7,10 +7,14 @@ from typing import Any
 
 import yaml
 
+from raytune_ft.stages.exporting.published import published_kind, published_settings
+
 _FIGURES = {
     "merged_kl": "KL from the trained to the merged model, nats a token",
     "merged_top1": "Top-1 agreement of the merged with the trained model",
     "adapter_kl": "KL from the trained model to its base: what the adapter changes",
+    "merged_kept": "Share of the change from the base that the merged model keeps",
+    "gguf_kept": "Share of the change from the base that the GGUF file keeps",
     "gguf_kl": "KL from the merged model to the GGUF file",
     "gguf_top1": "Top-1 agreement of the GGUF file with the merged model",
     "gguf_same_tokens": "llama.cpp gives the same token ids",
@@ -25,13 +29,14 @@ def model_card(
 ) -> str:
     """`source` is the model that training began with, and `files` describes each file or folder."""
     header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["raytune-ft"]}
-    if not Path(source["path"]).is_absolute():
-        header["base_model"] = source["path"]
+    base = Path(source["path"]).name
+    if not Path(source["path"]).is_absolute() and "://" not in source["path"]:
+        header["base_model"] = base = source["path"]
     revision = f" at revision {_text(source['revision'])}" if source.get("revision") else ""
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_text(name)}",
-        f"Made from {_text(_without_folders(source['path']))}{revision}, whose licence applies.",
+        f"Made from {_text(base)}{revision}, whose licence applies.",
         _table(["File", "What it is"], [[file, what] for file, what in files.items()]),
         *_training(origin),
         *_verification(report),
@@ -45,15 +50,20 @@ def _training(origin: dict[str, Any]) -> list[str]:
     if "stage" not in origin:
         return ["## Training", "The model came without a record of its data, settings or scores."]
     stages = [*origin.get("parents", ()), origin["stage"]]
-    summary = [[each["name"], each["kind"], each.get("steps", ""), each.get("tokens", "")] for each in stages]
+    summary = [
+        [each["name"], published_kind(each["kind"]), each.get("steps", ""), each.get("tokens", "")] for each in stages
+    ]
     parts = ["## Training", _table(["Stage", "Kind", "Steps", "Tokens"], summary)]
     for stage in stages:
-        settings = yaml.safe_dump(_without_folders(stage.get("settings", {})), sort_keys=False, allow_unicode=True)
+        settings = yaml.safe_dump(published_settings(stage.get("settings", {})), sort_keys=False, allow_unicode=True)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", settings))])
         parts += [f"### Data and settings of {_text(stage['name'])}", f"{fence}yaml\n{settings}{fence}"]
-    if scores := origin.get("metrics"):
-        parts += ["## Scores", "Of the trained model.", _table(["Figure", "Value"], [*map(list, scores.items())])]
-    return parts
+    # The other metrics are the log of the last training batch.
+    scores = [[name, value] for name, value in origin.get("metrics", {}).items() if name.startswith("eval.")]
+    if not scores:
+        return [*parts, "## Scores", "None: the last stage held nothing out."]
+    where = "Of the trained model, on the rows or episodes that its last stage held out."
+    return [*parts, "## Scores", where, _table(["Figure", "Value"], scores)]
 
 
 def _verification(report: dict[str, Any]) -> list[str]:
@@ -68,17 +78,6 @@ def _verification(report: dict[str, Any]) -> list[str]:
         where = f"On {metrics['tokens']} tokens of the answers to {metrics['prompts']} {report['prompts']} prompts."
         parts += [where, _table(["Figure", "Value"], rows)]
     return parts
-
-
-def _without_folders(value: Any) -> Any:
-    """A card may be published, and where files lie on its author's machine is nobody's business."""
-    if isinstance(value, dict):
-        return {key: _without_folders(each) for key, each in value.items() if each is not None}
-    if isinstance(value, list):
-        return [_without_folders(each) for each in value]
-    if isinstance(value, str) and "://" in value:
-        return re.sub(r"(?<=://)[^/\s]*@", "", value)  # a password in an address
-    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
 def _table(heads: list[str], rows: list[list[Any]]) -> str:

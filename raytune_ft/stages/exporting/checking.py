@@ -19,9 +19,10 @@ def check_export(settings: ExportStage, model: ModelSpec, out: Path) -> list[str
     check_mergeable(model)
     if settings.gguf:
         Conversion(settings.gguf, settings.llama_cpp, settings.converter).check(model, load_tokenizer(model))
+    warnings = []
     if settings.push:
         hub.check_access(settings.push)
-    warnings = []
+        warnings += hub.check_visibility(settings.push)
     if settings.verify != "off" and (reason := why_gguf_is_unverified(settings)):
         warnings.append(f"the GGUF file will be written but not verified: {reason}")
     needed, free = _bytes_needed(settings, model), _free_bytes(out)
@@ -38,7 +39,8 @@ def why_gguf_is_unverified(settings: ExportStage) -> str | None:
 
 def _bytes_needed(settings: ExportStage, model: ModelSpec) -> int:
     # For each weight: two bytes merged, up to two in a GGUF file, and one more where that file is then quantised.
-    each = 2 if settings.gguf is None else 4 if settings.gguf in WRITTEN_DIRECTLY else 5
+    merged = 4 if settings.dtype == "float32" else 2
+    each = merged + {None: 0, "f32": 4}.get(settings.gguf, 2 if settings.gguf in WRITTEN_DIRECTLY else merged + 1)
     return each * empty_model(model).num_parameters()
 
 

@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.models.origin import ORIGIN_FILE
 from raytune_ft.stages.export import Push
-
-_KEPT_AT_HOME = {
-    ORIGIN_FILE,
-    "verification.json",
-}  # they name local folders and quote prompts; the card has their facts
+from raytune_ft.stages.exporting.published import is_model_file, published_files
 
 
 def check_access(push: Push) -> None:
@@ -28,18 +24,33 @@ def check_access(push: Push) -> None:
         raise InputError(f"pushing to {push.repo}: HF_TOKEN may only read")
 
 
+def check_visibility(push: Push) -> list[str]:
+    """Raises InputError, or returns warnings. A push never changes who can see a repository."""
+    try:
+        is_private = HfApi().model_info(push.repo).private
+    except RepositoryNotFoundError:
+        return []
+    except Exception as error:
+        raise InputError(f"pushing to {push.repo}: the hub did not say who can see it ({_cause(error)})") from error
+    if push.private and not is_private:
+        raise InputError(
+            f"{push.repo} is public, and this push is to be private. Name another repository, make that one private "
+            f"on the hub, or publish the model with `push: {{repo: {push.repo}, private: false}}` (--public)"
+        )
+    if is_private and not push.private:
+        return [f"{push.repo} is private, and stays so until you make it public on the hub"]
+    return []
+
+
 def upload(push: Push, export: Path) -> str:
-    """Returns the model's address. The merged model goes at the top, so that the repository's name loads it."""
-    files = {
-        file.relative_to(export).as_posix().removeprefix("merged/"): file
-        for file in sorted(export.rglob("*"))
-        if file.is_file() and file.name not in _KEPT_AT_HOME
-    }
-    api = HfApi()
+    """Returns the model's address. An earlier model's files go in the same commit, since loaders would mix the two."""
+    files, api = published_files(export), HfApi()
     try:
         address = api.create_repo(push.repo, private=push.private, exist_ok=True)
+        stale = [name for name in api.list_repo_files(push.repo) if is_model_file(name) and name not in files]
         additions = [CommitOperationAdd(name, file) for name, file in files.items()]
-        api.create_commit(push.repo, additions, commit_message="Export from raytune-ft")
+        operations = [*map(CommitOperationDelete, stale), *additions]
+        api.create_commit(push.repo, operations, commit_message="Export from raytune-ft")
     except Exception as error:
         raise RunError(f"the push to {push.repo} failed ({_cause(error)}); the files are in {export}") from error
     return str(address)

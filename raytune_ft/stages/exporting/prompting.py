@@ -1,20 +1,19 @@
-"""How the trained model was prompted: the chat template to ship with it, and the prompts to try it on."""
+"""The prompts that an export is tried on."""
 
-import json
 from itertools import islice
 from typing import Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
-from raytune_ft.data.chat import render_prompt
 from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.prepare import detect_kind, prepare
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
-from raytune_ft.data.turns import PLAIN_TEMPLATE
+from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.evaluation.verification import Prompt
-from raytune_ft.models.gguf.vocabulary import automatic_start
+from raytune_ft.models.origin import read_origin
 from raytune_ft.models.settings import ModelSpec
+from raytune_ft.models.tokenizers import load_tokenizer
 
 _BUILT_IN = (
     "Explain in two sentences why the sky is blue.",
@@ -29,13 +28,14 @@ _BUILT_IN = (
 _TEXT_TOKENS = 64
 
 
-def trial_prompts(
-    model: ModelSpec, tokenizer: Any, count: int, data: tuple[Source, ...] | None
-) -> tuple[list[Prompt], str]:
-    """The prompts, and a word for where they come from."""
+def trial_prompts(model: ModelSpec, count: int, data: tuple[Source, ...] | None) -> tuple[list[Prompt], str]:
+    """The prompts as training would write them, and a word for where they come from."""
+    tokenizer = load_tokenizer(model)
+    prompting = Prompting.of(model.folder, tokenizer)
     if data:
         sources = tuple(source.model_copy(update={"limit": source.limit or 16 * count}) for source in data)
-        kind, rendering = detect_kind(sources), Rendering()
+        as_trained = Rendering.as_trained(read_origin(model.folder) if model.folder else {})
+        kind, rendering = detect_kind(sources), prompting.for_rows(tokenizer, as_trained)
         rows = islice(prepare("sft" if kind == "cpt" else kind, sources, tokenizer, rendering).train, count)
         if kind == "mcq":
             return [Prompt(McqEncoder(tokenizer, rendering)(row)["input_ids"]) for row in rows], "given"
@@ -47,25 +47,7 @@ def trial_prompts(
         count = min(count, len(prompts))
         spread = [prompts[index * len(prompts) // count] for index in range(count)]
         return spread, "held-out" if saved.get("held_out") else "training"
-    return [Prompt(render_prompt(tokenizer, text, Rendering())) for text in _BUILT_IN[:count]], "built-in"
-
-
-def ship_training_template(tokenizer: Any, settings: dict[str, Any], prompts: list[Prompt]) -> bool:
-    """Makes the tokenizer's chat template write what training did. Returns whether the model was trained to chat."""
-    if tokenizer.chat_template and settings.get("chat") is not False:
-        options = (settings.get("template_options") or {}).items()
-        fixed = "".join(f"{{%- set {name} = {_jinja(value)} %}}" for name, value in options)
-        if fixed and not tokenizer.get_chat_template().startswith(fixed):
-            tokenizer.chat_template = fixed + tokenizer.get_chat_template()
-        return True
-    if any(tokenizer.decode(prompt.ids).endswith("\n\nAssistant:") for prompt in prompts):
-        tokenizer.chat_template = ("{{ bos_token }}" if automatic_start(tokenizer) else "") + PLAIN_TEMPLATE
-        return True
-    return False
-
-
-def _jinja(value: Any) -> str:
-    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+    return [Prompt(prompting.prompt_ids(tokenizer, text)) for text in _BUILT_IN[:count]], "built-in"
 
 
 def _start_of(row: dict[str, Any]) -> list[int]:
