@@ -24,6 +24,7 @@ stages:
     kind: mcq
     data: ../data/knowledge/mcq.jsonl
     validation: {path: ../data/knowledge/mcq-validation.jsonl, limit: 16}
+    shuffle_options: true
     kd_alpha: 0.5
     train:
       max_steps: 8

@@ -34,6 +34,7 @@ stages:
     data: ../data/knowledge/mcq.jsonl # rows of `question`, `options`, `answer` and perhaps `teacher_probs`
     validation: ../data/knowledge/mcq-validation.jsonl
     template: "{question}\n{options}\nReply with the number of the right option.\nAnswer:"
+    shuffle_options: true # each epoch; not where an option cites another, as "none of the above" does
     kd_alpha: 0.5
     # teacher: Qwen/Qwen3-8B # in place of the rows' teacher_probs
     freeze_embeddings: true

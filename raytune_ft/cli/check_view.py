@@ -39,6 +39,7 @@ def _training_facts(report: Mapping[str, Any]) -> dict[str, str]:
         "columns": ", ".join(
             f"{field} from '{column}'" for field, column in report["columns"].items() if field != column
         ),
+        "not read": ", ".join(f"'{name}'" for name in report.get("unused_columns", ())),
         "duplicates": f"{report['duplicates']:,}",
         "validation": f"{validation['rows']:,} rows" if validation else "none",
         "validation dropped": validation and _counts(validation["dropped"]),
@@ -47,6 +48,7 @@ def _training_facts(report: Mapping[str, Any]) -> dict[str, str]:
         "tokens": f"{report['tokens']:,} an epoch, {report['loss_tokens']:,} of them under the loss",
         "steps": f"{report['steps']:,} of {report['batch_size']} rows ({report['epochs']:.2f} epochs), "
         f"in micro-batches of {report['micro_batch_size']}",
+        "audit": report.get("audit", ""),
         "memory": memory["summary"] if memory else "",
     }
 

@@ -84,6 +84,8 @@ def _init_for_data(folder: Path, data: str, model: str, kind: str | None, settin
     say(out, "wrote", "green", f"{folder / place}, with one {job.kind} stage for {job.rows:,} rows")
     for note in job.notes:
         say(out, "note", "yellow", note)
+    if job.lacks:
+        say(out, "to do", "yellow", job.lacks)
     _say_next(
         (["raytune-ft", "check", _as_argument(folder / place)], "shows what would be trained on"),
         (["raytune-ft", "run", _as_argument(folder / place)], ""),

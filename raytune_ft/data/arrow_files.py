@@ -25,9 +25,15 @@ def read_arrow(file: Path) -> Iterator[Parsed]:
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pa.ipc.open_stream(stream)
-            yield from _numbered(row for batch in batches for row in batch.to_pylist())
+            yield from _numbered(row for batch in batches for row in _as_printed(batch).to_pylist())
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{file} can't be read as {format_of(file)}: {error}") from error
+
+
+def _as_printed(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Widened as it is, a float32 3.1 would be 3.0999999046325684."""
+    columns = [one.cast(pa.string()).cast(pa.float64()) if one.type == pa.float32() else one for one in batch.columns]
+    return pa.record_batch(columns, names=batch.schema.names)
 
 
 def read_hub(source: Source) -> Iterator[Parsed]:

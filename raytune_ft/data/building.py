@@ -167,7 +167,7 @@ class Builder:
             lengths=train.totals.spread(),
             validation=validation,
             columns=intake.columns,
-            unused_columns=list(getattr(intake, "unused", ())),
+            unused_columns=list(intake.unused),
             system_prompt=intake.system_prompt,
             warnings=warnings,
             samples=train.samples,

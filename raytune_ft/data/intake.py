@@ -7,17 +7,18 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import BadRow, Fields
+from raytune_ft.data.columns import BadRow
 from raytune_ft.data.examples import ExampleMaker, Shape, TooLong, shape_of
+from raytune_ft.data.left_over import unused_columns
 from raytune_ft.data.prompt_hashes import prompt_hashes, system_prompt_of
-from raytune_ft.data.questions import Counting, Question, infer_counting
+from raytune_ft.data.questions import Counting, Question
 from raytune_ft.data.rendering_settings import Rendering
-from raytune_ft.data.rows import Row, rows_and_faults
+from raytune_ft.data.rows import Row, counting_of, more_bad_rows, rows_and_faults, rows_of
 from raytune_ft.data.shapes import Dropped, Kind
 from raytune_ft.data.sources import Source
 
@@ -43,9 +44,9 @@ def feeds_of(rows: Rows, kind: Kind) -> list[Feed]:
     if sources := sources_among(rows):
         text_rows = "file" if kind == "cpt" else "line"
         return [Feed(source, partial(rows_and_faults, source, text_rows)) for source in sources]
-    name = "the rows given"
-    given = [Row(values, name, number, "row") for number, values in enumerate(rows, 1) if isinstance(values, dict)]
-    return [Feed(Source.model_construct(path=name), lambda: iter(given))]
+    source = Source.model_construct(path="the rows given")
+    given = [(number, values) for number, values in enumerate(rows, 1) if isinstance(values, dict)]
+    return [Feed(source, partial(rows_of, lambda: given, source, source.path))]
 
 
 class Intake:
@@ -68,6 +69,7 @@ class Intake:
         self.notes: Counter[str] = Counter()
         self.warnings: list[str] = []
         self.columns: dict[str, str] = {}
+        self.unused: dict[str, None] = {}  # columns, in the order that they were met
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -78,11 +80,11 @@ class Intake:
 
     def take(self, feed: Feed) -> None:
         source, start = feed.source, len(self)
-        counting = cache(lambda: _counting(feed))
+        counting = counting_of(feed.read, source)
         first_fault = ""
         for position, row in enumerate(feed.read()):
             try:
-                self._keep(row, source, counting)
+                self._keep(row, counting)
                 self.positions.append(position)
             except Dropped as reason:
                 self.dropped[str(reason)] += 1
@@ -91,10 +93,13 @@ class Intake:
                     if self.longest is None or reason.needed > self.longest[1].needed:
                         self.longest = row.where, reason
             except BadRow as fault:
-                if not source.skip_bad_rows:
-                    raise InputError(f"{row.where}: {fault}") from None
+                if not first_fault:
+                    read = partial(shape_of, self._kind, rendering=self._rendering, counting=counting)
+                    cause = f"{fault}{more_bad_rows(feed.read(), row, read)}"
+                    if not source.skip_bad_rows:
+                        raise InputError(f"{row.where}: {cause}") from None
+                    first_fault = f"{Path(row.file).name}, {row.unit} {row.line}: {cause}"
                 self.dropped[BAD_ROW] += 1
-                first_fault = first_fault or f"{Path(row.file).name}, {row.unit} {row.line}: {fault}"
         self.sources.append((source, range(start, len(self))))
         self.feeds.append(feed)
         if first_fault:
@@ -104,11 +109,10 @@ class Intake:
         if unread := source.unread_files():
             self.warnings.append(f"files of unknown format were not read: {unread[0].name}, {len(unread)} in all")
 
-    def _keep(self, row: Row, source: Source, counting: Callable[[], Counting]) -> None:
-        if row.fault:
-            raise row.fault
-        fields = Fields(row.values, source.columns)
+    def _keep(self, row: Row, counting: Callable[[], Counting]) -> None:
+        fields = row.fields()
         shape = shape_of(self._kind, fields, self._rendering, counting)
+        self.unused |= dict.fromkeys(unused_columns(fields, self._kind, row.where))
         identity = _identity(shape)
         kept: Any = shape
         if self._kind != "cpt":
@@ -122,12 +126,6 @@ class Intake:
         self.system_prompt = system_prompt if not len(self) or system_prompt == self.system_prompt else None
         self._offsets.append(self._spool.tell())
         pickle.dump(kept, self._spool)
-
-
-def _counting(feed: Feed) -> Counting:
-    if feed.source.answers_from is not None:
-        return feed.source.answers_from
-    return infer_counting((row.where, Fields(row.values, feed.source.columns)) for row in feed.read())
 
 
 def _identity(shape: Shape) -> int:

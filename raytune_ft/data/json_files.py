@@ -25,6 +25,16 @@ _CONVERSATION = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|hum
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 
 
+class Number(float):
+    """A JSON number that prints as the file wrote it: 3.10 is not 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
@@ -36,7 +46,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Number, strict=False)
 
 
 def read_json(file: Path, encoding: str | None) -> Iterator[Parsed]:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from raytune_ft.core.digests import digest_of
@@ -38,7 +39,8 @@ class McqEncoder:
         }
 
     def uncut(self, question: str, options: list[str]) -> tuple[list[int], list[int]]:
-        text = mcq_prompt(self._rendering.template, question, options).rstrip(" ")
+        marked = partial(self.renderer.control.in_content, role="user")  # the template may hold real control tokens
+        text = mcq_prompt(self._rendering.template, marked(question), list(map(marked, options))).rstrip(" ")
         [[(given, _), (turn, _)]], plain = self.renderer.pieces(Prompt(text, separator=" ", thinking=False), PROBE)
         # The template may put something before an answer, such as an empty thought.
         written = given + turn.partition(PROBE)[0]

@@ -3,11 +3,13 @@
 import ast
 import json
 import math
+import re
 import warnings
+from decimal import Decimal
 from typing import Any
 
 from raytune_ft.data.columns import BadRow, plain_name
-from raytune_ft.data.json_files import is_too_deep
+from raytune_ft.data.json_files import Number, is_too_deep
 from raytune_ft.data.text_files import TOO_DEEP
 
 Message = dict[str, Any]
@@ -25,14 +27,32 @@ _KEYS = {
     **dict.fromkeys(("reasoningcontent", "reasoning", "thinking"), "reasoning_content"),
     **dict.fromkeys(("toolcalls", "functioncall"), "tool_calls"),
 }
+_WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 def as_text(value: Any, field: str) -> str:
     if isinstance(value, str):
         return value
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | Number | Decimal) or (isinstance(value, float) and math.isfinite(value)):
         return str(value)
     raise BadRow(f"the {field} should be text, not {json.dumps(value, default=str)[:60]}")
+
+
+def as_json_text(value: Any, field: str) -> str:
+    """Text as it is; an object or a list as JSON, with its numbers as the file wrote them."""
+    return _json(value) if isinstance(value, dict | list) else as_text(value, field)
+
+
+def _json(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json(str(key))}: {_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    return str(value) if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def unpacked(value: Any, field: str) -> Any:
@@ -42,7 +62,7 @@ def unpacked(value: Any, field: str) -> Any:
     if not value.strip():
         return None
     try:
-        value = json.loads(value)
+        value = json.loads(value, parse_float=Number)
     except (ValueError, RecursionError):
         value = _python_literal(value, field)
     if is_too_deep(value):
@@ -59,9 +79,34 @@ def _python_literal(text: str, field: str) -> Any:
         raise BadRow(f"the {field} should be a JSON list, not {text[:60]!r}") from None
 
 
+def is_turns(value: Any) -> bool:
+    """Whether an object, or the first of a list, is meant as a message. `{"role": "baker"}` is not."""
+    turn = value[0] if isinstance(value, list) and value else value
+    if not isinstance(turn, dict):
+        return False
+    keys = {_KEYS.get(plain_name(key)): item for key, item in turn.items()}
+    has_role = plain_name(str(keys.get("role"))) in _ROLES or {"role", "content"} <= turn.keys()
+    return has_role and bool(keys.keys() & {"content", "tool_calls"})
+
+
+def looks_like_turns(value: Any) -> bool:
+    return isinstance(value, str) and bool(_TURNS.match(value))
+
+
+def turns_in(text: Any, field: str) -> list[Message] | None:
+    """The messages that a text spells out, if it is nothing else."""
+    if not looks_like_turns(text):
+        return None
+    try:
+        value = unpacked(text, field)
+    except BadRow:
+        if re.search(r"""["'](role|from)["']: ?["'](system|user|human|assistant|gpt)["']""", text) and text[0] == "[":
+            raise
+        return None
+    return as_messages(value if isinstance(value, list) else [value], field) if is_turns(value) else None
+
+
 def text_or_messages(value: Any, field: str, role: str) -> str | list[Message]:
-    if isinstance(value, str) and value.startswith(('[{"role"', "[{'role'", '[{"content"', "[{'content'")):
-        value = unpacked(value, field)
     if isinstance(value, dict):
         value = [value]
     return as_messages(value, field, role) if isinstance(value, list) else as_text(value, field)
@@ -86,6 +131,8 @@ def _message(turn: Any, name: str) -> Message:
     message["role"] = _ROLES[role]
     if role in ("functioncall", "toolcall"):
         message["tool_calls"] = message.pop("content", None)
+    if _is_parts(message.get("content")) and message["role"] == "assistant":
+        message = _with_parts_apart(message, name)
     if calls := unpacked(message.pop("tool_calls", None), "tool call"):
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     elif "content" not in message:
@@ -93,17 +140,42 @@ def _message(turn: Any, name: str) -> Message:
     if "reasoning_content" in message:
         message["reasoning_content"] = as_text(message["reasoning_content"], f"reasoning of {name}")
     message["content"] = _content(message.get("content", ""), message["role"], name)
+    for key in _WEIGHTS if message["role"] == "assistant" else ():
+        if message.get(key, 1) not in (0, 1):
+            raise BadRow(f"{name} has the {key} {message[key]!r}; a turn is trained (1) or is context only (0)")
+        if not message.get(key, 1):
+            message.setdefault("weight", 0)
     return dict(sorted(message.items(), reverse=True))  # one order, so that copies of a row are seen to be copies
 
 
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _part(part: dict[str, Any]) -> Any:
+    return next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)
+
+
+def _with_parts_apart(message: Message, name: str) -> Message:
+    """LlamaFactory keeps reasoning and tool calls among the parts of the content."""
+    parts = message["content"]
+    thoughts = [part for part in parts if part["type"] in ("reasoning", "thinking")]
+    calls = [part for part in parts if part["type"] == "tool_call"]
+    message = message | {"content": [part for part in parts if part not in thoughts + calls]}
+    if thoughts:
+        message["reasoning_content"] = "".join(as_text(_part(part), f"reasoning of {name}") for part in thoughts)
+    if calls:
+        message["tool_calls"] = [unpacked(_part(part), "tool call") for part in calls]
+    return message
+
+
 def _content(content: Any, role: str, name: str) -> str:
-    parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if parts and all(part["type"] == "text" for part in content):
-        return "".join(as_text(part.get("text"), f"content of {name}") for part in content)
-    if role == "tool" and isinstance(content, dict | list):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if parts:
+    if _is_parts(content) and all(part["type"] in _TEXT_PARTS for part in content):
+        return "".join(as_text(_part(part), f"content of {name}") for part in content)
+    if _is_parts(content) and role != "tool":
         raise BadRow(f"{name} holds more than text; images and sound can't be trained on")
+    if role == "tool" or (role == "assistant" and not (isinstance(content, list) and isinstance(content[0], str))):
+        return as_json_text(content, f"content of {name}")
     return as_text(content, f"content of {name}")
 
 

@@ -3,35 +3,21 @@
 import math
 import re
 import string
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import BadRow, Fields
-from raytune_ft.data.messages import as_text, unpacked
+from raytune_ft.data.citations import cites_labels, cites_others
+from raytune_ft.data.columns import BadRow, Fields, is_filled
+from raytune_ft.data.messages import as_json_text, as_text, unpacked
 
 DIGITS = "1234567890"
 Counting = Literal[0, 1, "text"]
 
 _LETTERS = string.ascii_uppercase
 _LABEL = re.compile(r"\s*\(?(?:([A-Za-z])[).:]|(\d{1,2})(?:\)|[.:](?=\s)))\s*")
-_MARK = r"\(?(?:[A-Ja-j]|[1-9])\)?"
-_CITES_LABELS = re.compile(
-    rf"\b(?i:both|neither|either|options?|choices?|answers?|only)\s+\(?[A-J]\b"
-    rf"|\b(?i:options?|choices?|answers?)\s+{_MARK}(?!\w)"
-    rf"|^\W*(?i:both|neither|either)\s+{_MARK}\s*(?:,|&|and|or|nor)"
-    rf"|^\W*\(?[A-Ja-j]\)?(?:\s*(?:,|&|(?i:and|or))+\s*(?:(?i:and|or)\s+)?\(?[A-Ja-j]\)?)+"
-    r"(?:\s+(?i:only|are\b.*))?\W*$"
-)
-_CITES_OTHERS = re.compile(
-    r"\b(?:all|none|both|neither|any|either|each|one|two)\s+(?:of\s+)?(?:the\s+)?"
-    r"(?:above|below|these|those|them|preceding|previous|foregoing|following|others?|options|choices|answers)\b"
-    r"|\babove\W*$|^\W*(?:all|both|neither)(?:\s+(?:are|is)\s+\w+)?\W*$"
-    r"|\b(?:anteriores|ci-dessus|oben genannten|precedenti|выше\w*|перечисленн\w+|yukarıdaki\w*|hiçbiri|hepsi)\b"
-    r"|以上[都皆均全]|上述|上記",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -46,27 +32,54 @@ class Question:
 def question_of(fields: Fields, counting: Callable[[], Counting]) -> Question:
     if not (fields.has("options") and fields.has("answer")):
         raise fields.missing("a question, options and an answer")
+    fields.check_verdict()
     options, labels = options_of(fields)
     bare = _without_labels(options)
-    cites_labels = any(_CITES_LABELS.search(option) for option in bare)
+    shown = _labelled(options, labels)
     return Question(
         question=question_text(fields),
-        options=options if cites_labels else bare,  # "both A and B" needs the letters that it speaks of
-        answer=_answer(_written_answer(fields), options, labels, counting),
+        options=shown or bare,
+        answer=_answer(_written_answer(fields, options), options, labels, counting),
         teacher_probs=_teacher_probs(fields.get("teacher_probs"), len(options)),
-        shuffleable=not cites_labels and not any(_CITES_OTHERS.search(option) for option in bare),
+        shuffleable=not shown and not cites_others(bare),
     )
 
 
+def trace_options(fields: Fields) -> list[str]:
+    """Labels that stand in the options' text are kept, since a trace may speak of them."""
+    options, labels = options_of(fields)
+    return _labelled(options, labels) or options
+
+
+def _labelled(options: list[str], labels: list[str] | None) -> list[str] | None:
+    """The options under their labels, where one of them needs those, as "both A and B" does."""
+    bare = _without_labels(options)
+    if not labels or "NONE" in labels or labels == [str(place + 1) for place in range(len(options))]:
+        labels = list(_LETTERS[: len(options)])
+    if not cites_labels(bare, labels):
+        return None
+    if bare != options and not options[0].lstrip("( ")[0].isdigit():
+        return options
+    return [f"{label}) {option}" for label, option in zip(labels, bare, strict=False)]
+
+
 def question_text(fields: Fields) -> str:
-    field = next((field for field in ("question", "prompt", "input", "text") if fields.has(field)), None)
+    field = fields.first("question", "prompt")
+    if field is None and fields.lacks("question", "prompt"):
+        field = "input" if fields.has("input") else "text" if fields.lacks("input") and fields.has("text") else None
     if field is None:
         raise fields.missing("a question beside the options")
-    question = as_text(fields.get(field), "question").strip()
+    question = (input_text(fields) if field == "input" else as_text(fields.need(field), "question")).strip()
     if not question:
         raise BadRow("the question is empty")
-    context = as_text(fields.get("input") or "", "input").strip() if field != "input" else ""
+    context = input_text(fields).strip() if field != "input" else ""
     return f"{context}\n\n{question}" if context else question
+
+
+def input_text(fields: Fields) -> str:
+    value = fields.get("input")
+    parts = value if isinstance(fields.file.chosen.get("input"), tuple) else [value]
+    return "\n\n".join(as_json_text(part, "input") for part in parts if is_filled(part))
 
 
 def options_of(fields: Fields) -> tuple[list[str], list[str] | None]:
@@ -97,8 +110,12 @@ def _without_labels(options: list[str]) -> list[str]:
     return [_LABEL.sub("", option, count=1) for option in options]
 
 
-def _written_answer(fields: Fields) -> str:
-    return as_text(fields.get("answer"), "answer").strip()
+def _written_answer(fields: Fields, options: list[str]) -> str:
+    value = fields.need("answer")
+    answer = as_text(value, "answer").strip()
+    if isinstance(value, float) and answer not in options and not _number(answer):
+        return repr(value) if repr(value) in options else answer  # 1.50 for the option 1.5
+    return answer
 
 
 def _number(answer: str) -> int | None:
@@ -111,10 +128,14 @@ def _letter(answer: str) -> int | None:
 
 def _by_text(answer: str, options: list[str]) -> int | None:
     bare = _without_labels(options)
-    for texts, wanted in ((options, answer), (bare, answer), ([text.casefold() for text in bare], answer.casefold())):
+    for texts, wanted in ((options, answer), (bare, answer), (list(map(_folded, bare)), _folded(answer))):
         if wanted in texts:
             return texts.index(wanted)
     return None
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
 
 
 def _answer(answer: str, options: list[str], labels: list[str] | None, counting: Callable[[], Counting]) -> int:
@@ -140,7 +161,8 @@ def infer_counting(rows: Iterable[tuple[str, Fields]]) -> Counting:
     first_number, spelled_out, marked = "", 0, 0
     for where, fields in rows:
         try:
-            (options, labels), answer = options_of(fields), _written_answer(fields)
+            options, labels = options_of(fields)
+            answer = _written_answer(fields, options)
         except BadRow:
             continue  # reported when its turn comes
         number, is_text = _number(answer), _by_text(answer, options) is not None

@@ -1,15 +1,18 @@
 """The raw rows of a source, each with its place."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import BadRow, Fields
+from raytune_ft.data.columns import BadRow, Columns, Dropped, Fields
 from raytune_ft.data.json_files import read_json
-from raytune_ft.data.shapes import Dropped
+from raytune_ft.data.questions import Counting, infer_counting
 from raytune_ft.data.sources import Source, existing_files, format_of
 from raytune_ft.data.table_files import read_table
 from raytune_ft.data.text_files import Parsed, read_text
@@ -22,25 +25,65 @@ class Row:
     values: dict[str, Any]
     file: str
     line: int  # or, where a format has no lines, the row's number
-    unit: str = "line"
-    fault: BadRow | None = None
+    unit: str
+    fault: BadRow | Dropped | None
+    columns: Callable[[], Columns]  # the first call reads the file
 
     @property
     def where(self) -> str:
         return f"{self.file}, {self.unit} {self.line}"
+
+    def fields(self) -> Fields:
+        if self.fault:
+            raise self.fault
+        return Fields(self.values, self.columns())
 
 
 def read_rows(sources: Sequence[Source]) -> Iterator[Row]:
     """Each row once, as the file has it. A row that can't be parsed is an error."""
     for source in sources:
         for row in rows_and_faults(source):
-            if row.fault:
+            if isinstance(row.fault, BadRow):
                 raise InputError(f"{row.where}: {row.fault}")
-            yield row
+            if not row.fault:
+                yield row
 
 
 def rows_and_faults(source: Source, text_rows: str = "line") -> Iterator[Row]:
-    return islice(_all_rows(source, source.text_rows or text_rows), source.limit)
+    left = source.limit or math.inf
+    for file in [None] if source.on_hub else existing_files(source):
+        if left:
+            form = format_of(file) if file else None
+            read = partial(_parse, file, source, source.text_rows or text_rows)
+            for row in rows_of(read, source, str(file or source.path), form, left):
+                left -= not isinstance(row.fault, Dropped)
+                yield row
+
+
+def rows_of(
+    read: Callable[[], Iterable[Parsed]], source: Source, name: str, form: str | None = None, limit: float = math.inf
+) -> Iterator[Row]:
+    """The rows of one file, which share one choice of columns."""
+
+    def parsed() -> Iterator[Parsed]:
+        count = 0
+        for line, values in read():
+            yield line, values
+            if (count := count + (not isinstance(values, Dropped))) == limit:
+                return
+
+    @cache
+    def columns() -> Columns:
+        rows = (values for _, values in parsed() if isinstance(values, dict))
+        return Columns(islice(rows, 1 if form == "text" else None), source.columns, form in ("csv", "tsv"))
+
+    unit = "row" if form in (None, "parquet", "arrow") else "line"
+    for line, values in parsed():
+        yield (
+            Row(values, name, line, unit, None, columns)
+            if isinstance(values, dict)
+            else Row({}, name, line, unit, values, columns)
+        )
 
 
 def interpreted(
@@ -49,42 +92,41 @@ def interpreted(
     """For a look at the rows that training would keep. Unlike the intake, it doesn't count those left out."""
     for row in rows:
         try:
-            if row.fault:
-                raise row.fault
-            meaning = read(Fields(row.values, source.columns))
+            yield row, read(row.fields())
         except Dropped:
             continue
         except BadRow as fault:
-            if source.skip_bad_rows:
-                continue
-            raise InputError(f"{row.where}: {fault}") from None
-        yield row, meaning
+            if not source.skip_bad_rows:
+                raise InputError(f"{row.where}: {fault}") from None
 
 
-def _all_rows(source: Source, text_rows: str) -> Iterator[Row]:
-    if source.on_hub:
-        from raytune_ft.data.arrow_files import read_hub
+def more_bad_rows(rows: Iterable[Row], first: Row, read: Callable[[Fields], Any]) -> str:
+    """The end of a message about a file's first bad row, so that its near ones can be mended in the same go."""
+    lines = []
+    with suppress(InputError):
+        for row in islice((row for row in rows if row.file == first.file and row.line > first.line), 1000):
+            try:
+                read(row.fields())
+            except (BadRow, Dropped) as fault:
+                lines += [f"{row.unit} {row.line}"] * isinstance(fault, BadRow)
+    return f". Also bad: {', '.join(lines[:5])}{', and more' * (len(lines) > 5)}" if lines else ""
 
-        yield from _placed(read_hub(source), source.path, "row")
-        return
-    for file in existing_files(source):
-        unit = "row" if format_of(file) in ("parquet", "arrow") else "line"
-        yield from _placed(_parse(file, source, text_rows), str(file), unit)
+
+def counting_of(rows: Callable[[], Iterable[Row]], source: Source) -> Callable[[], Counting]:
+    """How a source's numeric answers are meant. Its rows are read only if one of them needs to know."""
+    if (given := source.answers_from) is not None:
+        return lambda: given
+    return cache(lambda: infer_counting((row.where, row.fields()) for row in rows() if not row.fault))
 
 
-def _parse(file: Path, source: Source, text_rows: str) -> Iterator[Parsed]:
-    match format_of(file):
-        case "json":
+def _parse(file: Path | None, source: Source, text_rows: str) -> Iterator[Parsed]:
+    match file and format_of(file):
+        case "json" if file:
             return read_json(file, source.encoding)
-        case "csv" | "tsv":
+        case "csv" | "tsv" if file:
             return read_table(file, source)
-        case "text":
+        case "text" if file:
             return read_text(file, source.encoding, text_rows)
-    from raytune_ft.data.arrow_files import read_arrow
+    from raytune_ft.data.arrow_files import read_arrow, read_hub
 
-    return read_arrow(file)
-
-
-def _placed(parsed: Iterator[Parsed], file: str, unit: str) -> Iterator[Row]:
-    for line, values in parsed:
-        yield Row({}, file, line, unit, values) if isinstance(values, BadRow) else Row(values, file, line, unit)
+    return read_arrow(file) if file else read_hub(source)

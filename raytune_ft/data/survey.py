@@ -1,24 +1,24 @@
 """What a source holds and how much of it, found without a tokenizer."""
 
-import re
-from array import array
-from collections.abc import Iterator
 from dataclasses import astuple, dataclass, is_dataclass
-from functools import cache
-from itertools import islice
+from functools import partial
 from typing import Any
 
+import regex
+
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import BadRow, Fields, plain_name
+from raytune_ft.data.columns import Fields, plain_name
 from raytune_ft.data.examples import shape_of
-from raytune_ft.data.questions import Counting, Question, infer_counting
+from raytune_ft.data.left_over import unused_columns
+from raytune_ft.data.questions import Question
 from raytune_ft.data.rendering_settings import Rendering
-from raytune_ft.data.rows import interpreted, rows_and_faults
-from raytune_ft.data.shapes import Kind, Pair
+from raytune_ft.data.rows import counting_of, interpreted, rows_and_faults
+from raytune_ft.data.shapes import UNSPACED, Kind
 from raytune_ft.data.sources import Source
 
-_ROWS_LOOKED_AT = 200
-_CHECKABLE = re.compile(r"(?s:.*####)?\s*\S{1,30}( \S{1,30}){0,2}\s*")  # a few words, or worked steps that end in them
+# A few words, or worked steps that end in them.
+_CHECKABLE = regex.compile(rf"(?s:.*####)?\s*(?!(.*?[{UNSPACED}]){{7}})\S{{1,30}}( \S{{1,30}}){{0,2}}\s*")
+_FEW_CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -27,56 +27,63 @@ class Survey:
     all_alike: bool
     size: int  # bytes of text
     has_teacher: bool  # some questions carry a teacher's probabilities
-    long_row: int  # the bytes that 99 rows in 100 stay within
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A column of answers that a reward could check."""
+
+    column: str
+    are_replies: bool  # the rows show what to reply: a class label, or a completion beside the answer
 
 
 def survey(source: Source, kind: Kind) -> Survey:
     """Raises InputError for the first row that a stage of this kind would refuse."""
-
-    def rows() -> Iterator[Any]:
-        return rows_and_faults(source, "file" if kind == "cpt" else "line")
-
-    @cache
-    def counting() -> Counting:
-        if source.answers_from is not None:
-            return source.answers_from
-        return infer_counting((row.where, Fields(row.values, source.columns)) for row in rows())
-
-    sizes, rendering = array("q"), Rendering()
+    rows = partial(rows_and_faults, source, "file" if kind == "cpt" else "line")
+    counting, rendering = counting_of(rows, source), Rendering()
+    count = size = 0
     first, all_alike, has_teacher = None, True, False
-    for _, shape in interpreted(rows(), source, lambda fields: shape_of(kind, fields, rendering, counting)):
+    for row, (fields, shape) in interpreted(
+        rows(), source, lambda one: (one, shape_of(kind, one, rendering, counting))
+    ):
+        unused_columns(fields, kind, row.where)
         first = shape if first is None else first
         all_alike = all_alike and shape == first
         has_teacher = has_teacher or (isinstance(shape, Question) and shape.teacher_probs is not None)
-        unseen = min(_size(shape.chosen), _size(shape.rejected)) if isinstance(shape, Pair) else 0
-        sizes.append(_size(shape) - unseen)
-    if not sizes:
+        count, size = count + 1, size + _size(shape)
+    if not count:
         raise InputError(f"{source.path} has no rows to train on")
-    return Survey(len(sizes), all_alike, sum(sizes), has_teacher, sorted(sizes)[len(sizes) * 99 // 100])
+    return Survey(count, all_alike, size, has_teacher)
 
 
-def answer_column(source: Source) -> str | None:
-    """The column of answers that a reward could check, where the first rows all have one."""
-    found = set()
-    for row in islice((row for row in rows_and_faults(source) if not row.fault), _ROWS_LOOKED_AT):
-        fields = Fields(row.values, source.columns)
-        try:
-            answer = fields.get("answer")
-        except BadRow:
-            return None
+def checkable_answers(source: Source) -> Answers | None:
+    answers, column, shows_a_reply = [], "", False
+    for row, fields in interpreted(rows_and_faults(source), source, lambda fields: fields):
+        answer = fields.get("answer")
+        column = fields.file.name_of(fields.used.get("answer", ""))
         if not isinstance(answer, str | int | float) or not _CHECKABLE.fullmatch(str(answer)):
             return None
-        found.add(fields.used["answer"])
-    column = found.pop() if len(found) == 1 else None
-    return column if column and column in row.values else None
+        if row.values.get(column) != answer:  # a reward takes a column's name, and no path into it
+            return None
+        answers.append(str(answer))
+        shows_a_reply = shows_a_reply or _shows_a_reply(fields)
+    is_label = "answer" not in source.columns and plain_name(column) in ("label", "target")
+    return Answers(column, shows_a_reply or is_label or _are_classes(answers)) if answers else None
 
 
-def has_only_answers(source: Source, column: str) -> bool:
-    """Whether the rows say what is right, but show no reply to imitate. A `label` or `target` is such a reply."""
-    row = next(row for row in rows_and_faults(source) if not row.fault)
-    fields = Fields(row.values, source.columns)
-    shows_a_reply = fields.has("completion") or (fields.has("messages") and "assistant" in str(fields.get("messages")))
-    return not shows_a_reply and ("answer" in source.columns or plain_name(column) not in ("label", "target"))
+def _shows_a_reply(fields: Fields) -> bool:
+    return fields.has("completion") or (fields.has("messages") and "assistant" in str(fields.get("messages")))
+
+
+def _are_classes(answers: list[str]) -> bool:
+    """Words that repeat, or may yet in a small file; or numbers that are few, or count up without a gap."""
+    distinct = set(answers)
+    if any("####" in answer for answer in distinct):
+        return False
+    if not all(regex.search(r"^\W*\d|\\", answer) for answer in distinct):
+        return len(answers) < 2 * _FEW_CLASSES or len(distinct) * 2 <= len(answers)
+    counts_up = any(distinct == {str(start + place) for place in range(len(distinct))} for start in (0, 1))
+    return len(distinct) * (2 if len(distinct) <= _FEW_CLASSES else 10 if counts_up else len(answers)) <= len(answers)
 
 
 def _size(value: Any) -> int:

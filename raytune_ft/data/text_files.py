@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import BadRow
+from raytune_ft.data.columns import BadRow, Dropped
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
-# What every format's reader yields: a line number, and the row there or what is wrong with it.
-Parsed = tuple[int, dict[str, Any] | BadRow]
+# What every format's reader yields: a line number, and the row there or why it is left out.
+Parsed = tuple[int, dict[str, Any] | BadRow | Dropped]
 
 _DOCUMENT_CHARACTERS = 100_000
 _UNDECODED = re.compile("[\udc80-\udcff]")

@@ -28,6 +28,7 @@ Row = dict[str, Any]
 class McqStage(TrainingStage):
     kd_alpha: float = Field(0.0, ge=0, le=1)
     teacher: ModelSpec | None = None
+    shuffle_options: bool = False  # off, since no test finds every option that cites another
 
     data_kind = "mcq"
     config_name = "TrainingArguments"
@@ -91,7 +92,8 @@ class McqStage(TrainingStage):
             return choice_terms(answer_logits(model, batch), batch, self.kd_alpha)
 
         row_at = self._with_teacher(parts.prepared.train, parts.context)
-        questions = _ScheduledQuestions(row_at, parts.schedule, self._encoder(parts.tokenizer, parts.context.task.seed))
+        encode = self._encoder(parts.tokenizer, parts.context.task.seed)
+        questions = _ScheduledQuestions(row_at, parts.schedule, encode, self.shuffle_options)
         return LossTrainer(
             terms, parts.model, parts.arguments, question_batch, questions, processing_class=parts.tokenizer
         )
@@ -131,14 +133,16 @@ class McqStage(TrainingStage):
 
 @dataclass(frozen=True)
 class _ScheduledQuestions:
-    """Encoded as they are needed, since each epoch shows a row's options in another order."""
+    """Encoded as they are needed, since each epoch may show a row's options in another order."""
 
     row_at: Callable[[int], Row]
     schedule: Schedule
     encode: McqEncoder
+    shuffles: bool
 
     def __len__(self) -> int:
         return len(self.schedule.rows)
 
     def __getitem__(self, place: int) -> Row:
-        return self.encode(self.row_at(int(self.schedule.rows[place])), int(self.schedule.epochs[place]))
+        epoch = int(self.schedule.epochs[place]) if self.shuffles else None
+        return self.encode(self.row_at(int(self.schedule.rows[place])), epoch)

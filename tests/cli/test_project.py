@@ -67,7 +67,11 @@ SHAPES = {
     "taught": (questions(60)[1::2], "mcq"),
     "documents": (documents(30), "cpt"),
     "answers": ([{"question": f"What is {n} + 1?", "Correct Answer": n + 1} for n in range(30)], "grpo"),
-    "prompts": (columns(30, prompt="prompt"), "grpo"),
+    "classes": ([{"question": f"Ticket {n}", "answer": ("cards", "loans")[n % 2]} for n in range(30)], "sft"),
+    "numbered-classes": ([{"question": f"Ticket {n}", "answer": n % 3} for n in range(30)], "sft"),
+    "labelled": ([{"text": f"Ticket {n}", "label": ("cards", "loans")[n % 2]} for n in range(30)], "sft"),
+    "queues": ([{"id": n, "body": f"Ticket {n}", "queue": ("cards", "loans")[n % 2]} for n in range(30)], "sft"),
+    "unspaced": ([{"question": f"为什么{n}", "answer": f"因为天气很好所以{n}"} for n in range(30)], "sft"),
 }
 
 
@@ -80,9 +84,24 @@ def test_init_writes_a_job_that_fits_the_rows(tmp_path, tiny_llama, shape):
     job = tmp_path / f"work/{shape}.yaml"
     assert_fits_the_schema_it_names(job)
     report = checked(job)[kind]
-    assert (report["kind"], report["rows"], report["held_out"]) == (kind, 30, 3)
+    assert (report["kind"], report["rows"], load_job(job).stages[kind].validation) == (kind, 30, 0.1)
+    assert 0 < report["held_out"] < 10
     assert (report["dropped"], report["truncated"], report["warnings"]) == ({}, {}, [])
     assert ("exact_answer" in job.read_text()) == (shape == "answers")
+    assert report["epochs"] >= 1
+    written = Document.read(job).values["stages"][kind]["train"]
+    assert "learning_rate" not in written and ("max_length" in written) == (kind == "cpt")
+
+
+def test_a_job_for_prompts_alone_waits_for_a_reward(tmp_path, tiny_llama):
+    write_rows(tmp_path / "cafe\u0301 asks.jsonl", columns(30, prompt="prompt"))
+    assert "until you write its reward" in here("init", "--data", "cafe\u0301 asks.jsonl", "--model", tiny_llama)
+    with pytest.raises(InputError, match=r"my_rewards\.py"):
+        checked(tmp_path / "café-asks.yaml")
+    (tmp_path / "my_rewards.py").write_text(
+        "def my_function(completions, **_):\n    return list(map(len, completions))"
+    )
+    assert load_job(tmp_path / "café-asks.yaml").stages["grpo"].rewards.keys() == {"mine"}
 
 
 def test_a_job_for_one_text_file_trains_and_validates(tmp_path, tiny_llama):
@@ -105,9 +124,8 @@ def test_a_job_is_sized_by_its_rows(tmp_path):
             stage.validation,
             stage.train.batch_size,
             stage.train.get("num_train_epochs"),
-            stage.train.max_length,
         )
-    assert sizes == {"few": (0.1, 2, 3, 4096), "many": (0.02, 32, 1, 512), "one": (None, 2, 3, 512)}
+    assert sizes == {"few": (0.1, 2, 3), "many": (0.02, 32, 1), "one": (None, 2, 3)}
 
 
 def test_columns_and_the_kind_can_be_chosen(tmp_path, tiny_llama):

@@ -72,13 +72,48 @@ def test_options_that_refer_to_others_are_not_shuffled(prepared):
         "a, b, and c",
         "Neither",
         "Options 1 and 2",
+        "1 and 2",
+        "2 y 3",
+        "The first two",
+        "Die ersten beiden",
+        "B et C",
+        "A和B",
+        "AC",
+        "Nur B",
     ]
-    free = ["Vitamin A and iron", "Both parents work", "A cat or a dog", "above sea level", "None", "1 and 2"]
+    free = ["Vitamin A and iron", "Both parents work", "A cat or a dog", "above sea level", "None", "5 A", "44 B.C."]
     rows = [{"question": "Q", "options": ["x", "y", "z", last], "answer": "A"} for last in fixed + free]
     train = prepared("mcq", rows).train
     assert list(train["shuffleable"]) == [False] * len(fixed) + [True] * len(free)
     encode = McqEncoder(letters(), Rendering())
     assert all(encode(train[0], epoch) == encode(train[0], None) for epoch in range(5))
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"A": "oak", "B": "elm", "C": "A und B"}, ["A) oak", "B) elm", "C) A und B"]),
+        ({"options": ["oak", "elm", "A和B"]}, ["A) oak", "B) elm", "C) A和B"]),
+        ({"options": ["a. oak", "b. elm", "c. a e b"]}, ["a. oak", "b. elm", "c. a e b"]),
+        ({"options": ["1. oak", "2. elm", "3. 1 and 2"]}, ["oak", "elm", "1 and 2"]),
+        ({"options": {"А": "дуб", "Б": "вяз", "C": "А и Б"}}, ["А) дуб", "Б) вяз", "C) А и Б"]),
+        ({"options": {"甲": "oak", "乙": "elm", "C": "甲和乙"}}, ["甲) oak", "乙) elm", "C) 甲和乙"]),
+        ({"options": ["Vitamin B", "Vitamin C", "Vitamin A"]}, ["Vitamin B", "Vitamin C", "Vitamin A"]),
+    ],
+)
+def test_a_cited_label_is_shown(prepared, row, options):
+    assert prepared("mcq", [{"question": "Trees?", "answer": "C"} | row]).train[0]["options"] == options
+
+
+def test_a_number_picks_the_option_that_is_written_like_it(prepared):
+    rows = [
+        '{"question": "Q", "options": ["2.7", "2.70"], "answer": 2.70}',
+        '{"question": "R", "options": [2.70, 2.7], "answer": 2.7}',
+        '{"question": "S", "options": "[4.5, 0.5]", "answer": 0.50}',
+    ]
+    train = prepared("mcq", "\n".join(rows)).train
+    assert list(train["answer"]) == [1, 1, 1]
+    assert train[1]["options"] == ["2.70", "2.7"]
 
 
 def test_a_teacher_belongs_to_its_row_whatever_the_others_have(prepared):

@@ -51,26 +51,28 @@ def test_rows_with_any_number_of_options_and_with_or_without_a_teacher_share_a_b
 
 def test_training_and_validation_score_the_same_prompt_with_the_models_soft_cap(tmp_path):
     sizes = {"head_dim": 16, "final_logit_softcapping": 1.0, "initializer_range": 0.3}
-    rows = [row | {"options": [*row["options"], "all of the above"]} for row in without_teacher(questions(4))]
-    same_rows = write_rows(tmp_path / "same.jsonl", rows)
+    rows = without_teacher(questions(8))
+    held_out = write_rows(tmp_path / "held.jsonl", rows[4:])
     saved = str(save_tiny(tmp_path / "model", "gemma2", **sizes))
-    folder = trained(tmp_path, saved, "mcq", rows=rows, validation=same_rows, kd_alpha=0)
+    folder = trained(tmp_path, saved, "mcq", rows=rows[:4], validation=held_out, kd_alpha=0)
     model, losses, hits = tiny_model("gemma2", **sizes), [], []
     for row in rows:
         logits, digits = plain_digit_logits(model, tiny_tokenizer(), row)
         answer = "ABCD".index(row["answer"])
         losses.append((logits.logsumexp(0) - digits[answer]).item())
         hits.append(digits.argmax().item() == answer)
-    assert folder.result()["before"] == pytest.approx({"eval.loss": fmean(losses), "eval.accuracy": fmean(hits)})
-    assert logged(folder, "loss")[0] == pytest.approx(fmean(losses))
+    before = {"eval.loss": fmean(losses[4:]), "eval.accuracy": fmean(hits[4:])}
+    assert folder.result()["before"] == pytest.approx(before)
+    assert logged(folder, "loss")[0] == pytest.approx(fmean(losses[:4]))
 
 
-def test_each_epoch_shows_the_options_in_another_order(tmp_path, tiny_llama, monkeypatch):
+@pytest.mark.parametrize(("settings", "orders"), [({}, 1), ({"shuffle_options": True}, 4)])
+def test_each_epoch_shows_the_options_in_another_order_if_asked(tmp_path, tiny_llama, monkeypatch, settings, orders):
     seen = []
     monkeypatch.setattr(choices, "question_batch", lambda rows: seen.extend(rows) or question_batch(rows))
     [row] = questions(1, start=5)
-    trained(tmp_path, tiny_llama, "mcq", rows=[row], validation=None)
-    assert len({row["answer"] for row in seen}) == 4
+    trained(tmp_path, tiny_llama, "mcq", rows=[row], validation=None, **settings)
+    assert len({row["answer"] for row in seen}) == orders
     for shown in seen:
         assert f"{shown['answer'] + 1}. it is 5" in tiny_tokenizer().decode(shown["input_ids"])
         assert shown["teacher_probs"][shown["answer"]] == pytest.approx(0.775)
