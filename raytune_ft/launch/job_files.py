@@ -17,11 +17,11 @@ from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
 from raytune_ft.core.masking import VARIABLE_PREFIX
-from raytune_ft.core.secrets import references, with_references
+from raytune_ft.core.secrets import references
 from raytune_ft.data.sources import Source
 from raytune_ft.launch.variables import STAND_IN
 from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, model_files
-from raytune_ft.models.origin import ORIGIN_FILE
+from raytune_ft.models.origin import ORIGIN_FILE, read_origin
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.document import Document, Keys
 from raytune_ft.pipeline.job import Job, override
@@ -186,8 +186,7 @@ def _sources(value: Any) -> Iterator[Source]:
 def _model_files(folder: Path, shared: Sequence[PurePosixPath]) -> Files:
     files: Files = {file: file for file in model_files(folder)}
     files |= all_files(folder / "additional_chat_templates")
-    stored = read_json(folder / ORIGIN_FILE) or {}
-    if (origin := with_references(stored)) != stored:  # an older one can spell out a plug-in's secret
+    if (origin := read_origin(folder)) != (read_json(folder / ORIGIN_FILE) or {}):  # it spells out a secret
         files[folder / ORIGIN_FILE] = json.dumps(origin).encode()
     if not (folder / ADAPTER_CONFIG).is_file():
         return files

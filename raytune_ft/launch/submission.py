@@ -13,6 +13,7 @@ from typing import Any, Literal
 from raytune_ft.core.credentials import is_secret_variable
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.network import is_encrypted_or_local
+from raytune_ft.core.remote import locate
 from raytune_ft.launch.archive import write_archive
 from raytune_ft.launch.job_files import find_files, swept_jobs
 from raytune_ft.launch.profile import ClusterProfile
@@ -57,7 +58,9 @@ def prepare(document: Document, profile: ClusterProfile, order: Order, archive: 
     job_file, kept_back = write_archive(archive, files, order.include)
     flags = [f"--{flag}={value}" for flag, value in (("out", order.out), ("stage", order.stage)) if value]
     ours = {"RAY_JOB_STOP_WAIT_TIME_S": str(profile.stop_seconds), "COLUMNS": str(columns)}
-    environment = {"working_dir": str(archive), "env_vars": ours | passed | profile.variables}
+    environment: dict[str, Any] = {"working_dir": str(archive), "env_vars": ours | passed | profile.variables}
+    if profile.runtime_env.py_modules:  # Ray packs those folders itself
+        environment["excludes"] = [".env", ".env.*", "*.env", ".envrc", ".netrc"]
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", job.name).strip("-") or "job"
     return Submission(
         id=f"{name}-{time.strftime('%m%d-%H%M', time.gmtime())}-{secrets.token_hex(2)}",
@@ -73,6 +76,7 @@ def prepare(document: Document, profile: ClusterProfile, order: Order, archive: 
 def _results(profile: ClusterProfile, order: Order) -> str:
     place = order.out or profile.storage
     if place and (place.startswith("/") or "://" in place):
+        locate(place)  # refuses a password now, before Ray's job list has it
         return place
     cause = f"--out {order.out} would lie" if order.out else "the profile has no `storage`, so the results would lie"
     raise InputError(

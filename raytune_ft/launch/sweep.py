@@ -10,6 +10,7 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import write_whole
 from raytune_ft.evaluation.figures import Part
 from raytune_ft.launch.session import Session, Watcher
+from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.sweep import judging
 from raytune_ft.pipeline.sweep.ledger import Trial
@@ -31,7 +32,7 @@ def run_sweep(plan: SweepPlan, watcher: Watcher | None = None) -> dict[str, Any]
         for warning in plan.warnings():
             session.watcher.warn(f"sweep: {warning}")
         tasks = plan_tasks(own, store)
-        start_once = cache(lambda: session.start(tasks, plan.sweep.concurrency or 1))
+        start_once = cache(lambda: session.start(tasks, plan.sweep.concurrency or 1, _variants(plan)))
 
         def run(stage: Stage, task: StageTask) -> dict[str, Any]:
             if task.folder.result() is None:
@@ -58,6 +59,12 @@ def run_sweep(plan: SweepPlan, watcher: Watcher | None = None) -> dict[str, Any]
         for name, task in remaining.items():
             run(winner.stages[name], task)
     return run_status(store)
+
+
+def _variants(plan: SweepPlan) -> list[Job]:
+    """The job with each value that the space lists: they can need other credentials."""
+    listed = {path: values.values for path, values in plan.sweep.space.items() if values.is_listed}
+    return [plan.job({path: value}) for path, values in listed.items() for value in values]
 
 
 def _winner(queue: TrialQueue) -> Trial:

@@ -14,13 +14,14 @@ from raytune_ft.models.devices import Device
 from raytune_ft.pipeline.job import Job
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.stages.base import Stage, StageContext, StageTask
+from raytune_ft.stages.training.idle_settings import IdleSetting
 
 
 def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = True) -> dict[str, dict[str, Any]]:
     """Each stage's report. Tokenised data stays in the cache, where the workers find it."""
     device = Device.best().kind if job.resources.device == "auto" else job.resources.device
     simulators, scorers = InProcessPool(Simulators), InProcessPool(Scorers)
-    reports = {}
+    reports: dict[str, dict[str, Any]] = {}
     trained: dict[str | None, bytes] = {}  # the prompts that each stage's model will have seen
     for name, task in tasks.items():
         stage = job.stages[name].for_task(task)
@@ -31,6 +32,8 @@ def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = T
             reports[name] = {"kind": stage.kind} | stage.check(context)
             if spelled_out:
                 reports[name]["warnings"] = [*reports[name].get("warnings", ()), *spelled_out]
+        except IdleSetting as error:
+            raise InputError(f"{job.where(('stages', name, *error.keys))}: stages.{name}.{error}") from error
         except InputError as error:
             raise InputError(f"stage {name}: {error}") from error
         trained[name] = task.trained_prompts().tobytes() + reports[name].pop("trained_prompts", b"")

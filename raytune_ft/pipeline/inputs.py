@@ -12,10 +12,12 @@ from typing import Any
 
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of, file_digest
+from raytune_ft.core.files import cache_folder, read_json, write_json
 from raytune_ft.core.settings import nested_values
 from raytune_ft.core.working_dir import on_this_node, working_dir_of
 from raytune_ft.data.sources import Source, data_files
 from raytune_ft.models.identity import adapter_base, model_files
+from raytune_ft.models.origin import ORIGIN_FILE, read_origin
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.stages.base import Stage, StageTask
@@ -111,6 +113,8 @@ def _copy_of(one: Input, store: RunStore, *, make: bool) -> Copy | None:
     names = {file.relative_to(top).as_posix(): file for file in files}
     key = digest_of({name: file_digest(file) for name, file in names.items()})[:16]
     folder = f"{INPUTS}/{key}/{top.name.lstrip('.') or 'files'}"
+    if ORIGIN_FILE in names and not one.is_data:
+        names[ORIGIN_FILE] = _origin_to_copy(top)
     sizes = store.sizes(folder)
     missing = {name: file for name, file in names.items() if sizes.get(name) != file.stat().st_size}
     if missing and not make:
@@ -118,3 +122,11 @@ def _copy_of(one: Input, store: RunStore, *, make: bool) -> Copy | None:
     for name, file in missing.items():
         store.take_in(file, f"{folder}/{name}")
     return Copy(folder, "" if path.is_dir() else path.name if path.is_file() else "**")
+
+
+def _origin_to_copy(model: Path) -> Path:
+    """An older one can spell out a plug-in's secret, which `read_origin` leaves out."""
+    if (origin := read_origin(model)) == read_json(model / ORIGIN_FILE):
+        return model / ORIGIN_FILE
+    write_json(file := cache_folder() / "origins" / f"{digest_of(origin)}.json", origin)
+    return file

@@ -179,6 +179,7 @@ def test_an_upload_over_rays_limit_names_what_is_too_large(project, sent, monkey
         (["stages.it.data=missing.jsonl"], {}, "no such file or folder"),
         ([], {"storage": None}, "no `storage`, so the results would lie in the job's temporary folder"),
         ([], {"order": Order(out="runs/mine")}, "--out runs/mine would lie in the job's temporary folder"),
+        ([], {"order": Order(out="s3://me:hunter2@bucket/run")}, "URI holds a password"),
         ([], {"order": Order("sweep")}, "has no `sweep:` section"),
         ([], {"order": Order(stage="its")}, "no stage 'its'; did you mean 'it'"),
         ([], {"order": Order(include=[Path("missing")])}, "--include missing: no such file"),
@@ -288,6 +289,17 @@ def test_secrets_in_comments_folders_and_an_older_models_origin_stay_here(projec
     named = sent(job_file, order=Order(include=[project / "far", project / "far/prod.env"]))
     assert b"in-a-file-4711" in packed_text(named)
     assert len(named.kept_back) == 3
+
+
+def test_rays_own_packing_of_a_module_leaves_out_its_env_file(tmp_path, project, sent):
+    from ray._private.runtime_env.packaging import _zip_files
+
+    for name in (".env", "mine.py"):
+        (project / "far" / name).touch()
+    submission = sent(write_job(project / "jobs", "a/b", sft()), runtime_env={"py_modules": [str(project / "far")]})
+    excludes = submission.runtime_env["excludes"]
+    _zip_files(str(project / "far"), excludes, str(tmp_path / "module.zip"), include_gitignore=False)
+    assert zipfile.ZipFile(tmp_path / "module.zip").namelist() == ["mine.py"]
 
 
 def test_no_token_crosses_the_network_in_plain_http_unasked(project, sent):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -31,6 +32,7 @@ from pathlib import Path
 
 class Probe(raytune_ft.Stage):
     then: str = "end"
+    api_key: str = ""
 
     def run(self, context):
         if self.then == "fail":
@@ -42,8 +44,9 @@ class Probe(raytune_ft.Stage):
             time.sleep(4)  # Ray's own patience is 3 s
             (context.task.folder.path / "checkpoint").touch()
             context.stop_if_requested()
-        token = hashlib.sha256(os.environ["HF_TOKEN"].encode()).hexdigest()
-        return {"saw": {"token": token, "package": raytune_ft.__file__, "node": os.environ["TEST_NODE"]}}
+        token = hashlib.sha256(self.api_key.encode()).hexdigest()
+        tokens = {"token": token, "hub": os.environ.get("HF_TOKEN")}
+        return {"saw": tokens | {"package": raytune_ft.__file__, "node": os.environ["TEST_NODE"]}}
 """
 
 
@@ -59,6 +62,7 @@ def project(tmp_path, cluster, tiny_llama):
         (tmp_path / "project" / name).mkdir(parents=True)
     shutil.copytree(tiny_llama, tmp_path / "project/model")
     write_rows(tmp_path / "project/data/rows.jsonl", sums(7))
+    write_rows(tmp_path / "project/data/held.jsonl", sums(7, start=7))
     (tmp_path / "project/jobs/probe.py").write_text(PROBE)
     profile = {"address": cluster.jobs_url, "storage": str(tmp_path / "storage")}
     (tmp_path / "project/cluster.yaml").write_text(to_yaml(profile))
@@ -67,7 +71,7 @@ def project(tmp_path, cluster, tiny_llama):
 
 def sft(**train):
     usual = {"max_steps": 4, "learning_rate": 1e-2}
-    return {"kind": "sft", "data": "../data/rows.jsonl", "validation": "../data/rows.jsonl", "train": usual | train}
+    return {"kind": "sft", "data": "../data/rows.jsonl", "validation": "../data/held.jsonl", "train": usual | train}
 
 
 def status_of(project):
@@ -88,10 +92,11 @@ def listeners(cluster):
 
 
 def test_a_submitted_job_trains_on_two_nodes_as_it_does_here_and_its_token_is_written_nowhere(cluster, project):
-    job = write_job(project / "jobs", "../model", {"it": sft(), "probe": {"kind": "probe.py:Probe"}})
+    probe = {"kind": "probe.py:Probe", "api_key": "${env:PROBE}"}
+    job = write_job(project / "jobs", "../model", {"it": sft(), "probe": probe})
     here = run_here(write_job(project / "data", "../model", {"it": sft()}))["it"]
     (project / ".gitignore").write_text("data/\nmodel/\n")
-    with command(cluster, project, "submit", job, "resources.workers=2", HF_TOKEN=TOKEN) as sent:
+    with command(cluster, project, "submit", job, "resources.workers=2", PROBE=TOKEN, HF_TOKEN="not needed") as sent:
         sent.wait_until(lambda status: status["stages"]["it"].get("phase") == "loading", run="../storage/test")
         listening, trainers = listeners(cluster), [len(node.runs("RayTrainWorker")) for node in cluster.nodes]
         sent.finish()
@@ -101,6 +106,7 @@ def test_a_submitted_job_trains_on_two_nodes_as_it_does_here_and_its_token_is_wr
     assert [row["loss"] for row in read_rows(Path(stages["it"]["log"]))] == pytest.approx(logged(here, "loss"), 1e-4)
     saw = stages["probe"]["saw"]
     assert saw["token"] == sha256(TOKEN.encode()).hexdigest()
+    assert saw["hub"] != "not needed"
     assert saw["node"] != "head"
     assert Path(saw["package"]).is_relative_to(cluster.folder)  # the copy that was sent
     assert trainers == [0, 1, 1]
@@ -109,7 +115,7 @@ def test_a_submitted_job_trains_on_two_nodes_as_it_does_here_and_its_token_is_wr
     assert "2 worker(s) with 2 CPU" in sent.out
     assert sent.out.splitlines()[-1] == f"report: {project.parent}/storage/test/report.html"
     assert (project.parent / "storage/test/report.html").is_file()
-    assert "from your environment: HF_TOKEN" in sent.err
+    assert re.search(r"from your environment: .*PROBE", sent.err)
     assert TOKEN not in sent.out + sent.err
     written = [file for folder in (project.parent, cluster.folder) for file in folder.rglob("*") if file.is_file()]
     assert [file for file in written if TOKEN.encode() in file.read_bytes()] == []
@@ -160,7 +166,8 @@ def test_a_wrong_token_address_or_id_is_bad_input(cluster, project):
 def test_plain_ray_job_submit_sweeps_with_a_readable_log_and_ours_finds_that_done(cluster, project):
     rates = {"stages.it.train.learning_rate": {"grid": [1e-3]}}
     sweep = {"metric": "eval.loss", "space": rates, "early_stopping": False, "concurrency": 2}
-    write_job(project / "jobs", "../model", {"it": sft()}, sweep=sweep)
+    probe = {"kind": "probe.py:Probe", "api_key": TOKEN}  # only the driver reads the job file
+    write_job(project / "jobs", "../model", {"it": sft(), "probe": probe}, sweep=sweep)
     environment = json.dumps({"env_vars": {"RAYTUNE_FT_STORAGE": str(project.parent / "storage")}})
     ended = subprocess.run(
         [
@@ -177,6 +184,9 @@ def test_plain_ray_job_submit_sweeps_with_a_readable_log_and_ours_finds_that_don
     )
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert [trial["state"] for trial in status_of(project)["sweep"]["trials"]] == ["done", "done"]
+    assert status_of(project)["stages"]["probe"]["saw"]["token"] == sha256(TOKEN.encode()).hexdigest()
+    stored = [file for file in (project.parent / "storage").rglob("*") if file.is_file()]
+    assert [file for file in stored if TOKEN.encode() in file.read_bytes()] == []
     log = ended.stdout[ended.stdout.index("Running entrypoint") : ended.stdout.index("report.html")]
     assert "trial 1: done after 4 steps" in log
     assert not any(noise in log for noise in ("\x1b", "\r", "pid=", "Warning"))
