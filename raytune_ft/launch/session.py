@@ -82,8 +82,10 @@ class Session:
         )
         from raytune_ft.pipeline.checks import check_stages
 
+        # What an earlier release finished stays done, whatever today's checks would say of it.
+        to_check = {name: task for name, task in to_run.items() if task.format != 1 or not task.folder.result()}
         if runtime.is_private:
-            self.watcher.checked(check_stages(self.job, to_run))
+            self.watcher.checked(check_stages(self.job, to_check))
             runtime.connect()
         else:  # the driver's own device says nothing of the workers'
             from raytune_ft.launch.capacity import likely_device
@@ -92,7 +94,7 @@ class Session:
             runtime.connect()
             require_shared(self.store)
             resources = self.job.resources.model_copy(update={"device": likely_device(self.job.resources)})
-            self.watcher.checked(check_stages(self.job.model_copy(update={"resources": resources}), to_run))
+            self.watcher.checked(check_stages(self.job.model_copy(update={"resources": resources}), to_check))
         self._start_actors(runtime, to_run, runs_at_once)
         self._has_worked = True
 

@@ -49,7 +49,7 @@ _HINTS = {
     "train": "The names of TRL's config classes, and batch_size, micro_tokens and max_minutes.",
     "batch_size": "Rows in one optimizer step, over all workers. In GRPO it counts completions.",
     "micro_tokens": "The most padded tokens in one forward pass. It sets memory, and leaves the update as it is.",
-    "max_minutes": "The stage ends after this much training time, and counts as done.",
+    "max_minutes": "The stage ends after this much training time. Raise it, and the stage trains on.",
     "report_to": "Trackers: tensorboard, wandb, mlflow.",
     "quantize": "nf4, for QLoRA.",
 }

@@ -40,6 +40,11 @@ def _faults(folder: StageFolder, status: dict[str, Any]) -> Iterator[str]:
         yield "rows that are also in the validation file stayed in training, so the held-out figures may be too good"
     if settings.get("lora") and "learning_rate" not in settings["train"]:
         yield "LoRA got a learning rate meant for full fine-tuning, so it learned little"
+    train = settings["train"]
+    if train.get("lr_scheduler_type") == "constant" and (train.get("warmup_steps") or train.get("warmup_ratio")):
+        yield "the warm-up was passed over"
+    if status["kind"] == "grpo" and train.get("max_length"):
+        yield "max_length was passed over"
     if status["kind"] == "mcq":
         yield "options were shuffled unasked, which makes an answer such as '1 and 2' false"
     for name, reward in settings.get("rewards", {}).items():

@@ -139,7 +139,7 @@ class TrainingStage(Stage):
         outside = self.outside_key | {"keep_best"}
         plain = {key: value for key, value in super().identity(workers).items() if key not in outside}
         by_content = {key: _content(getattr(self, key)) for key in ("data", "validation", "eval") if key in plain}
-        return plain | by_content | {"train": self.train.identity(workers)}
+        return plain | by_content | {"train": self.train.identity(workers, self.config_name)}
 
     def data_fingerprints(self) -> tuple[str | None, ...]:
         return tuple(_content(one) if isinstance(one, tuple) else None for one in (self.data, self.validation))
