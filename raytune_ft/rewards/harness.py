@@ -25,7 +25,7 @@ _ANSWER_MODULES = ("answer", "solution")
 _SCALARS: dict[type, Callable[[Any], Any]] = {
     int: int.__int__,
     float: float.__float__,
-    complex: lambda value: complex(*complex.__getnewargs__(value)),
+    complex: lambda value: complex.__add__(value, 0),
     str: str.__str__,
     bytes: lambda value: bytes.__getnewargs__(value)[0],
 }
@@ -163,7 +163,7 @@ def _run_with_tests(job: dict[str, Any], module: types.ModuleType) -> None:
     source, values = job["tests"], Values(job["tests"])
     tests = compile(ast.fix_missing_locations(_Guard(job["pinned"]).visit(ast.parse(source))), "tests.py", "exec")
     given = {name: getattr(builtins, name) for name in job["pinned"]} | {"plain": values.plain, "trust": values.trust}
-    unittest.main = lambda *_, **__: None  # type: ignore[assignment, misc]  # it would exit; its cases are run below
+    unittest.main = lambda *_, **__: None  # type: ignore[assignment]  # it would exit; its cases are run below
     tools = [(owner, dict(vars(owner))) for owner in (builtins, math, unittest.TestCase, unittest.TestResult)]
 
     module.__name__ = _ANSWER_MODULES[0]
