@@ -18,7 +18,6 @@ stages:
       num_train_epochs: 2
       batch_size: 8 # completions, so one prompt
       num_generations: 8
-      max_prompt_length: 320
       max_completion_length: 256
       learning_rate: 1e-6
       lr_scheduler_type: cosine

@@ -14,10 +14,11 @@ from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import error_at
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
-from raytune_ft.envs.settings import EnvData, EnvSpec
+from raytune_ft.envs.settings import EnvData, EnvEval, EnvSpec
 from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
 from raytune_ft.stages.base import StageContext
 from raytune_ft.stages.reinforcing.alarms import RewardAlarms
+from raytune_ft.stages.reinforcing.answers import answer_text
 from raytune_ft.stages.reinforcing.settings import OwnStates, WholeEpisodes
 from raytune_ft.stages.training.stage import Alarms, Merit, TrainerParts, TrainingStage, Validator, ValidatorParts
 
@@ -148,7 +149,14 @@ class GrpoStage(TrainingStage):
 
         if self.has_reward_model and context.rank == 0:  # `check` loads no weights
             require_audit(self, context)
-        return super().run(context)
+        return TrainingStage.run(self.with_room_to_answer(), context)
+
+    def with_room_to_answer(self) -> Self:
+        """The stage as it runs: unless told, `eval` cuts off no answer that training would let through."""
+        usual = EnvEval.model_fields["max_answer_tokens"].default
+        if self.eval is None or self.eval.max_answer_tokens != usual or self.answer_tokens <= usual:
+            return self
+        return self.model_copy(update={"eval": self.eval.model_copy(update={"max_answer_tokens": self.answer_tokens})})
 
     def file_rows(self, sources: Sequence[Source]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's place, and the row as the rewards see it. None is left out for its length."""
@@ -240,13 +248,14 @@ class GrpoStage(TrainingStage):
         tokenizer = parts.tokenizer
 
         def rewards_of_greedy_answers(model: Any) -> list[RowFigures]:
-            generator = Generator(model, stop_token_ids(model, tokenizer), tokenizer.pad_token_id, fast=parts.fast)
+            stops = stop_token_ids(model, tokenizer)
+            generator = Generator(model, stops, tokenizer.pad_token_id, fast=parts.fast)
             scoring = []
             for some in parts.rows.iter(batch_size=_PROMPTS_AT_ONCE):
                 parts.on_batch()
                 answers = generator.generate(some["prompt_ids"], self.answer_tokens)
                 groups = [
-                    (json.loads(row), [tokenizer.decode(ids, skip_special_tokens=True)], [ids])
+                    (json.loads(row), [answer_text(tokenizer, ids, stops)], [ids])
                     for row, ids in zip(some["row"], answers, strict=True)
                 ]
                 scoring.append(score_groups(parts.scorers, self.rewards, self.env, groups))

@@ -15,6 +15,7 @@ from raytune_ft.envs.playing import Limits, Played, play
 from raytune_ft.envs.service import Advance, Reached
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.reinforcing.answers import answer_text
 from raytune_ft.stages.training import ranks
 
 
@@ -57,7 +58,7 @@ class Player:
             answers = self._sample_together(trainer, [self.prompt_ids(each.turns[-1].prompt) for each in waiting])
             for each, answer in zip(waiting, answers, strict=True):
                 sampled[id(each)].append(answer)
-            return self._tokenizer.batch_decode([each.completion_ids for each in answers], skip_special_tokens=True)
+            return [answer_text(self._tokenizer, each.completion_ids, trainer.eos_token_ids) for each in answers]
 
         def advance(requests: list[Advance]) -> list[Reached]:
             return ranks.on_first(lambda: self.context.simulators.submit("advance", requests).result())

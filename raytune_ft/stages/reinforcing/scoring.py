@@ -9,11 +9,13 @@ from typing import Any
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import append_row, read_rows
 from raytune_ft.envs.settings import EnvSpec
+from raytune_ft.models.tokenizers import stop_token_ids
 from raytune_ft.rewards.audit import PADDING, good_answer
 from raytune_ft.rewards.base import Row
 from raytune_ft.rewards.service import score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rewards.user_function import Scores
+from raytune_ft.stages.reinforcing.answers import answer_text
 from raytune_ft.stages.reinforcing.checking import encoder_of
 from raytune_ft.stages.reinforcing.constant_rewards import ConstantRewards, Finding, finding
 from raytune_ft.stages.training import ranks
@@ -31,6 +33,7 @@ class RoundScorer:
         self._context, self._rewards, self._env = parts.context, rewards, env
         self._size, self._round = parts.arguments.num_generations, parts.schedule.round
         self._encode = encoder_of(parts.tokenizer)
+        self._decode = partial(answer_text, parts.tokenizer, stop_ids=stop_token_ids(parts.model, parts.tokenizer))
         self._completions: list[str] | None = None
         self._scores: dict[str, Scores] = {}
         rounds = parts.schedule.steps // self._round.steps
@@ -42,7 +45,7 @@ class RoundScorer:
         self, completions: list[str], completion_ids: list[list[int]], row: list[str], trainer_state: Any, **_: Any
     ) -> dict[str, Scores]:
         if completions is not self._completions:
-            shares = ranks.from_all(list(zip(row, completions, completion_ids, strict=True)))
+            shares = ranks.from_all(list(zip(row, map(self._decode, completion_ids), completion_ids, strict=True)))
             state = {key: getattr(trainer_state, key) for key in ("global_step", "max_steps", "epoch")}
             scored = ranks.on_first(lambda: self._score([answer for share in shares for answer in share], state))
             if isinstance(scored, Exception):

@@ -9,7 +9,10 @@ from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
 from raytune_ft.models.origin import read_origin
 from raytune_ft.pipeline.job import load_job
+from raytune_ft.stages.reinforcing.answers import answer_text
+from raytune_ft.stages.training import fitting
 from tests.jobs import logged, run_here, write_job
+from tests.tiny import tiny_tokenizer
 
 PLUGINS = """
 import json, pathlib
@@ -163,3 +166,19 @@ def test_a_last_model_that_is_best_is_kept_once(job):
 def test_settings_that_could_not_learn_are_refused(job, stage, problem):
     with pytest.raises(InputError, match=rf"job\.yaml.*\d+.*{problem}"):
         load_job(job(stage))
+
+
+def test_an_end_of_turn_token_that_is_not_special_is_no_part_of_the_answer():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<over>"])
+    ids = tokenizer.encode("the dog<over>", add_special_tokens=False)
+    assert answer_text(tokenizer, ids, []) == "the dog<over>" and answer_text(tokenizer, ids, ids[-1:]) == "the dog"
+
+
+@pytest.mark.parametrize(
+    ("sampled", "asked", "used"), [(200, {}, 200), (4, {}, 80), (200, {"max_answer_tokens": 9}, 9)]
+)
+def test_its_own_evaluation_has_room_for_the_answers_it_trains(job, monkeypatch, sampled, asked, used):
+    monkeypatch.setattr(fitting, "fit", lambda stage, context: stage.eval.max_answer_tokens)
+    file = job(OWN_STATES | {"eval": {"env": "mine.py:Vowels"} | asked}, max_completion_length=sampled)
+    assert load_job(file).stages["s"].run(None) == used
