@@ -20,6 +20,7 @@ from raytune_ft.stages.training import checkpoints, ranks
 from raytune_ft.stages.training.arguments import build_arguments
 from raytune_ft.stages.training.best import BestModel, Figures
 from raytune_ft.stages.training.held_out import HeldOut
+from raytune_ft.stages.training.merged_start import merge_warnings
 from raytune_ft.stages.training.monitor import Monitor
 from raytune_ft.stages.training.sample_answers import keep_sample_answers
 from raytune_ft.stages.training.saving import save_model
@@ -53,6 +54,7 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
 
     set_seed(arguments.seed)  # a new adapter's first weights
     model, base = starting_model(stage, task, tokenizer, device)
+    warnings.add(*merge_warnings(task))
     if getattr(model, "peft_config", None) is None and hasattr(arguments, "model_init_kwargs"):
         arguments.model_init_kwargs = {"revision": base.revision, "trust_remote_code": base.trust_remote_code}
     if stage.lora and base.folder and context.rank == 0:

@@ -117,7 +117,7 @@ class HeldOut:
     def _scores_file(self, model_key: str) -> Path | None:
         if not (model_key and self._task.scores and self._stage.eval):
             return None
-        asked = [self._stage.eval.fingerprint(), self._stage.chat, self._stage.template_options]
+        asked: list[Any] = [self._stage.eval.fingerprint(), self._stage.chat, self._stage.template_options]
         asked += self._stage.model_dump(
             mode="json", include={"keep_tokens", "reasoning"}, exclude_defaults=True
         ).items()

@@ -21,7 +21,7 @@ FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
         ("bf16_full_eval fp16_full_eval eval_use_gather_object batch_eval_metrics", (False,), _OWN_SCORING),
         ("eval_accumulation_steps", (None,), _OWN_SCORING),
         ("eval_do_concat_batches", (True,), _OWN_SCORING),
-        ("include_for_metrics", ([],), _OWN_SCORING),
+        ("include_for_metrics", (list[str](),), _OWN_SCORING),
         ("eval_on_start", (True,), "the starting model is always scored, since gains are measured from it"),
         ("num_generations_eval", (None, 1), "each held-out prompt gets one greedy answer"),
         ("do_train", (True,), "a training stage trains; for scores alone, use `raytune-ft eval`"),
