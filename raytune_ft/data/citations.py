@@ -7,6 +7,8 @@ import regex
 
 # A word, number or ideograph. Dots and signs inside one keep "B.C.", "1.5" and "°C" from reading as labels.
 _WORD = regex.compile(r"[°$]?[\p{Latin}\p{Cyrillic}\p{Greek}\p{M}\d]+(?:[.'’][\p{Latin}\d]+)*|\p{L}")
+_ALPHABETS = ("АБВГДЕЖЗИК", "ΑΒΓΔΕΖΗΘΙΚ", "甲乙丙丁戊己庚辛壬癸")
+_OWN_LABEL = re.compile(r"(?s)[(（]?([^\W\d]{1,4})[).:、．）]\s*(.+)")
 _NAMES_A_LABEL = re.compile(r"\b(?i:both|neither|either|options?|choices?|answers?|only)\s+\(?([A-J])\b|\(([A-Za-z])\)")
 _AFTER_A_LABEL = re.compile(r"(?i)only|alone|is|ist|est|es|è|é|seule?(ment)?|allein|solo|solamente|apenas|[^a-z]")
 _BY_PLACE = re.compile(
@@ -26,30 +28,40 @@ _BY_PLACE = re.compile(
 )
 
 
-def cites_labels(options: list[str], labels: list[str]) -> bool:
-    """Goes by the labels themselves, so it needs to know no language."""
-    return _cites([_labels_in(option, labels) for option in options])
+def cited_labels(options: list[str], labels: list[str]) -> list[str] | None:
+    """The labels that an option cites: the file's, or another alphabet's. It needs to know no language."""
+    mentions = [_labels_in(option, labels, options) for option in options]
+    # Where the cited options hold as many letters, as vitamins do, the letters are their subject.
+    if any(len(mentions[place]) < len(cited) for cited in mentions for place in cited):
+        return labels
+    for alphabet in _ALPHABETS:
+        letters = list(alphabet[: len(options)])
+        if len(letters) == len(options) and any(len({*_WORD.findall(one)} & {*letters}) > 1 for one in options):
+            return letters
+    return None
+
+
+def cites_own_labels(options: list[str]) -> bool:
+    """For labels that are left in the text, such as `II.` and `Б)`."""
+    marks = [mark for option in options if (mark := _OWN_LABEL.match(option))]
+    labels = [mark[1] for mark in marks]
+    return len(set(labels)) == len(options) and bool(cited_labels([mark[2] for mark in marks], labels))
 
 
 def cites_others(options: list[str]) -> bool:
     numbers = [str(place + 1) for place in range(len(options))]
-    by_number = [_labels_in(option, numbers) for option in options]
+    by_number = [_labels_in(option, numbers, options) for option in options]
     are_words = [not re.search(r"\d", option) for option in options]
     if any(len(cited) > 1 and all(are_words[place] for place in cited) for cited in by_number):
         return True
     return any(_BY_PLACE.search(unicodedata.normalize("NFC", option)) for option in options)
 
 
-def _cites(mentions: list[set[int]]) -> bool:
-    """Where the cited options hold letters too, as blood groups and vitamins do, the letters are their subject."""
-    return any(cited and any(not mentions[place] for place in cited) for cited in mentions)
-
-
-def _labels_in(option: str, labels: list[str]) -> set[int]:
+def _labels_in(option: str, labels: list[str], options: list[str]) -> set[int]:
     text = unicodedata.normalize("NFKC", option)
     words = _WORD.findall(text)
     if len(words) == 1 and 1 < len(text) < 5 and text.isalpha() and list(text) == sorted(set(text) & set(labels)):
-        words = list(text)  # "ABD"
+        words = [] if set(text) <= set(options) else list(text)  # "ABD", but not the blood group AB
     exact = {labels.index(word) for word in words if word in labels}
     any_case = {labels.index(word.upper()) for word in words if word.upper() in labels}
     if len(exact) > 1 or (len(any_case) > 1 and len(words) <= 2 * len(any_case) + 2):

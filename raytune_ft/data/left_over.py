@@ -14,15 +14,15 @@ from raytune_ft.data.shapes import UNSPACED, Kind
 _ASKS = ("messages", "prompt", "question", "input", "text")
 _ANSWERS = ("completion", "answer", "chosen", "messages")
 _ROLES = {"input": "part of the prompt", "verdict": "a verdict", "options": "the options", "text": "the text"}
-# These are matched against a name's last word.
+# These are matched against a name's main word.
+_FILLER = re.compile(r"text|str|content|\d+|\w")
+_CLASS = re.compile(r"labels?|class|category|intent|sentiment|topic")
 _METADATA = re.compile(
     r"(uu|gu|u|q)?ids?|idx|index|key|hash|number|no|nr|url|link|path|file(name)?|source|src|origin|dataset|split|dump"
     r"|licen[cs]e|author|annotator|model|generator|version|lang(uage)?|locale|date|time(stamp)?|at|year|created|updated"
-    r"|meta(data)?|info|tags|notes?|name|count|len(gth)?|tokens|words|size|\d+"
+    r"|meta(data)?|info|tags|notes?|name|count|len(gth)?|tokens|words|size|unnamed|level|\d+"
 )
-_INPUT = re.compile(
-    r"(input|context|passage|article|paragraph|document|prompt|question|instruction)s?|sentence|code|schema"
-)
+_INPUT = re.compile(r"(input|context|passage|article|paragraph|document|prompt|question|instruction)s?|sentence|schema")
 _ANSWER = re.compile(
     r"(answer|response|output|completion|target|solution)s?|reply|reasoning|thinking|cot|explanation|truth"
 )
@@ -32,7 +32,7 @@ _VERDICT = re.compile(
 )
 _VERDICT_WORD = re.compile(
     r"[-+]?[\d.,]+|(thumbs.?)?(up|down)|(in|un|dis|not.?)?(correct|helpful|like|desirable|safe|valid|ok)d?"
-    r"|(accept|approve|reject|pass|fail)(e?d)?|wrong|right|chosen|pos(itive)?|neg(ative)?|poor|ja|nein|oui|non|[abtf]"
+    r"|(accept|approve|reject|pass|fail)(e?d)?|wrong|right|chosen|pos(itive)?|neg(ative)?|poor|ja|nein|oui|non|[tf]"
 )
 _WORD = regex.compile(rf"[{UNSPACED}]{{2}}|(?<!\S)\p{{L}}[\p{{L}}\p{{M}}]*(?=[\s,.?!:]*(?:\s|$))")
 
@@ -80,7 +80,7 @@ class _Reading:
     def _could_be(self, name: str) -> str | None:
         """The field that a column could hold, unless `columns:` has settled that or its content is read anyway."""
         usual, mapped = FIELD_OF.get(plain_name(name)), self._mapped
-        word = (re.findall(r"[A-Z]?[a-z]+|[^\W_a-z]+", name) or [name])[-1].casefold()
+        word = _main_word(name)
         if mapped.get("text") is not None or (usual in mapped and not _VERDICT.fullmatch(word)):
             return None
         if self._kind == "cpt":
@@ -88,20 +88,25 @@ class _Reading:
         if self._is_document:
             is_constant = len(self._file.spellings[name]) == 1 < len(self._file.samples[name])
             is_metadata = _METADATA.fullmatch(word) or word == "title" or not name.strip() or is_constant
-            return None if is_metadata and not usual else "completion"
+            return None if is_metadata and not (usual or _CLASS.fullmatch(word)) else "completion"
         if name in each(self._file.chosen.get("options")):
             return None if "options" in mapped or self._file.chosen["options"] == ("a", "b") else "options"
         if "options" in self._fields.used and name == self._file.chosen.get("answer"):
             return None  # a trace ends in its answer
         if self._is_verdict(name, word):
             return None if "verdict" in mapped else "verdict"
-        if word == "label" or usual == "teacher_probs":
+        is_letter = all(len(value) == 1 for value in self._file.spellings[name])
+        if (word == "label" and not is_letter) or usual == "teacher_probs":
             return None  # beside an answer, a label that is no verdict is the row's category
         if usual in ("completion", "answer", "chosen", "rejected") or _ANSWER.fullmatch(word) or "reasoning" in name:
             return self._answer_field if self._is_other_answer(name, usual, word) else None
         if "input" in mapped or (self._all_mapped and usual not in ("input", "system", "history", "tools")):
             return None
-        if not (usual or _INPUT.fullmatch(word)) and (_METADATA.fullmatch(word) or not self._tells_more(name)):
+        if word in ("source", "src", "code"):  # where the row came from, or else what is to be translated
+            varies = len(self._file.spellings[name]) * 2 > len(self._file.samples[name]) > 1
+            if not (self._is_prose(name) and (varies or word == "code" or "answer" in self._fields.used)):
+                return None
+        elif not (usual or _INPUT.fullmatch(word)) and (_METADATA.fullmatch(word) or not self._tells_more(name)):
             return None
         return None if self._is_rendering(name, usual) or self._is_copy(name, *self._fields.used) else "input"
 
@@ -194,6 +199,14 @@ class _Reading:
         )
         error.names, error.columns = names, {**self._mapped, **reads}
         return error
+
+
+def _main_word(name: str) -> str:
+    """`score` of `humanScore`, `input` of `input_text` and `input_2`, `class` of `class_name`."""
+    words = [word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[^\W_a-z]+", name)] or [name]
+    while len(words) > 1 and (_FILLER.fullmatch(words[-1]) or _CLASS.fullmatch(words[-2])) and words[0] != "column":
+        words.pop()
+    return words[-1]
 
 
 def _texts(value: Any) -> list[str]:

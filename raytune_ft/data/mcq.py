@@ -11,7 +11,7 @@ from raytune_ft.data.chat import Renderer
 from raytune_ft.data.questions import DIGITS
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.shapes import Prompt, mcq_prompt
-from raytune_ft.data.turns import PROBE
+from raytune_ft.data.template import PROBE
 
 
 class McqEncoder:

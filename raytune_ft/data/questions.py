@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.citations import cites_labels, cites_others
+from raytune_ft.data.citations import cited_labels, cites_others, cites_own_labels
 from raytune_ft.data.columns import BadRow, Fields, is_filled
 from raytune_ft.data.messages import as_json_text, as_text, unpacked
 
@@ -35,7 +35,7 @@ def question_of(fields: Fields, counting: Callable[[], Counting]) -> Question:
     fields.check_verdict()
     options, labels = options_of(fields)
     bare = _without_labels(options)
-    shown = _labelled(options, labels)
+    shown = _labelled(fields, options, labels)
     return Question(
         question=question_text(fields),
         options=shown or bare,
@@ -48,19 +48,23 @@ def question_of(fields: Fields, counting: Callable[[], Counting]) -> Question:
 def trace_options(fields: Fields) -> list[str]:
     """Labels that stand in the options' text are kept, since a trace may speak of them."""
     options, labels = options_of(fields)
-    return _labelled(options, labels) or options
+    return _labelled(fields, options, labels) or options
 
 
-def _labelled(options: list[str], labels: list[str] | None) -> list[str] | None:
+def _labelled(fields: Fields, options: list[str], labels: list[str] | None) -> list[str] | None:
     """The options under their labels, where one of them needs those, as "both A and B" does."""
-    bare = _without_labels(options)
-    if not labels or "NONE" in labels or labels == [str(place + 1) for place in range(len(options))]:
-        labels = list(_LETTERS[: len(options)])
-    if not cites_labels(bare, labels):
-        return None
-    if bare != options and not options[0].lstrip("( ")[0].isdigit():
+    bare, numbers = _without_labels(options), [str(place) for place in range(len(options) + 1)]
+    if bare == options and cites_own_labels(options):
         return options
-    return [f"{label}) {option}" for label, option in zip(labels, bare, strict=False)]
+    if re.search(r"\D0,", fields.used["options"]) and cited_labels(bare, numbers[:-1]):
+        labels = numbers[:-1]  # option_0, option_1
+    elif not labels or "NONE" in labels or labels == numbers[1:]:
+        labels = list(_LETTERS[: len(options)])
+    if not (cited := cited_labels(bare, labels)):
+        return None
+    if bare != options and options[0].lstrip("( ")[0].upper() == cited[0]:
+        return options
+    return [f"{label}) {option}" for label, option in zip(cited, bare, strict=False)]
 
 
 def question_text(fields: Fields) -> str:

@@ -188,16 +188,13 @@ def _explicit_prompt(fields: Fields, template: str | None) -> Prompt | None:
             return None
         return _prompt(fields, _asked(fields, "input"), "\n")
     content = _asked(fields, field)
-    if fields.file.is_table and not is_filled(content) and fields.file.samples.get(fields.used[field]):
-        raise Dropped("empty prompt")  # an empty cell is a table's null
-    # A finished prompt often stands beside the context that it was made from.
-    if (
-        field != "prompt"
-        or "input" in fields.columns
-        or not fields.has("input")
-        or fields.of_file("input", _in_prompt) < 1
-    ):
-        content = _and_input(fields, content) if isinstance(content, str) else _with_input(fields, content)
+    is_gap = fields.file.is_table and fields.file.samples.get(fields.used[field])  # an empty cell is a table's null
+    if not is_filled(content) and (is_gap or (field == "prompt" and "input" not in fields.columns)):
+        raise Dropped("empty prompt")
+    if not isinstance(content, str):
+        content = _with_input(fields, content)
+    elif not (field == "prompt" and _in_prompt(fields) and fields.of_file("input", _in_prompt) == 1):
+        content = _and_input(fields, content)
     return _prompt(fields, content, "\n" if field == "question" else "")
 
 
@@ -214,12 +211,10 @@ def _asked(fields: Fields, field: str) -> str | list[Message]:
     if isinstance(fields.file.chosen[field], tuple):
         return input_text(fields)
     if isinstance(value, str):
-        return turns_in(value, field) or value if _holds_turns(fields, field) else value
-    return (
-        as_json_text(value, field)
-        if isinstance(value, dict) and not is_turns(value)
-        else text_or_messages(value, field, "user")
-    )
+        return (_holds_turns(fields, field) and turns_in(value, field)) or value
+    if isinstance(value, dict) and not is_turns(value):
+        return as_json_text(value, field)
+    return text_or_messages(value, field, "user")
 
 
 def _holds_turns(fields: Fields, field: str) -> bool:
@@ -232,16 +227,8 @@ def _asks_in_turns(fields: Fields) -> bool:
 
 
 def _in_prompt(fields: Fields) -> bool:
-    asked = fields.peek("prompt")
-    return any(input_text(fields) in str(text) for text in _contents(asked))
-
-
-def _contents(prompt: Any) -> list[Any]:
-    return (
-        [message["content"] for message in as_messages(prompt, "prompt", "user")]
-        if isinstance(prompt, list)
-        else [prompt]
-    )
+    """A finished prompt often stands beside the context that it was made from."""
+    return fields.has("input") and "input" not in fields.columns and input_text(fields) in str(fields.peek("prompt"))
 
 
 def _and_input(fields: Fields, question: str) -> str:

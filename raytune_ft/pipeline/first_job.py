@@ -167,7 +167,9 @@ def _train(kind: str, found: Survey, share: float) -> list[str]:
         lines += [f"batch_size: {batch} # rows in one step"]
     steps = math.ceil(epochs * rows / batch)
     lines = [f"num_train_epochs: {epochs} # about {steps:,} steps", *lines, "lr_scheduler_type: cosine"]
-    return lines + (["warmup_ratio: 0.05", "eval_steps: 0.2 # validates after each fifth"] if steps >= 20 else [])
+    if steps >= 20:
+        lines += ["warmup_ratio: 0.05", *["eval_steps: 0.2 # validates after each fifth"] * (share < 1)]
+    return lines
 
 
 def _power_of_two(at_most: float, low: int, high: int) -> int:

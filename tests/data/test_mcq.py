@@ -98,6 +98,10 @@ def test_options_that_refer_to_others_are_not_shuffled(prepared):
         ({"options": ["1. oak", "2. elm", "3. 1 and 2"]}, ["oak", "elm", "1 and 2"]),
         ({"options": {"А": "дуб", "Б": "вяз", "C": "А и Б"}}, ["А) дуб", "Б) вяз", "C) А и Б"]),
         ({"options": {"甲": "oak", "乙": "elm", "C": "甲和乙"}}, ["甲) oak", "乙) elm", "C) 甲和乙"]),
+        ({"options": ["дуб", "вяз", "А и Б"]}, ["А) дуб", "Б) вяз", "В) А и Б"]),
+        ({"option_0": "oak", "option_1": "elm", "option_2": "0 and 1"}, ["0) oak", "1) elm", "2) 0 and 1"]),
+        ({"options": ["Type A", "Type C", "A and B"]}, ["A) Type A", "B) Type C", "C) A and B"]),
+        ({"options": ["A", "B", "AB"]}, ["A", "B", "AB"]),
         ({"options": ["Vitamin B", "Vitamin C", "Vitamin A"]}, ["Vitamin B", "Vitamin C", "Vitamin A"]),
     ],
 )
