@@ -4,11 +4,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from raytune_ft.core.files import read_rows
 from raytune_ft.evaluation.pairs import dpo_terms
 from raytune_ft.stages.training.starting_model import adapters_kept_exact
-from tests.jobs import logged, run_here, write_job, write_rows
-from tests.stages.recipes import pairs, scored, stage_of, trained
+from tests.jobs import logged, run_here, write_job
+from tests.stages.recipes import scored, stage_of, trained
 from tests.tiny import tiny_model
 
 
@@ -47,11 +46,13 @@ def test_the_reference_is_the_stages_starting_model(tmp_path, tiny_llama, quanti
 
 @pytest.mark.parametrize("precompute", [False, True])
 def test_the_held_out_loss_is_the_one_that_trl_trains_on(tmp_path, tiny_llama, precompute):
-    same_rows = write_rows(tmp_path / "same.jsonl", pairs(4))
-    train = {"beta": 0.3, "eval_steps": 1, "precompute_ref_log_probs": precompute}
-    folder = trained(tmp_path, tiny_llama, "dpo", rows=4, validation=same_rows, train=train)
-    before_each_step = [row["eval.loss"] for row in read_rows(folder.evaluations)][:3]
-    assert logged(folder, "loss") == pytest.approx(before_each_step, abs=1e-4)
+    train = {"beta": 0.3, "lr_scheduler_type": "constant", "precompute_ref_log_probs": precompute}
+    two, three = (
+        trained(tmp_path, tiny_llama, "dpo", rows=4, validation=None, train=train | {"max_steps": steps})
+        for steps in (2, 3)
+    )
+    assert logged(three, "loss")[2] < 0.9 * logged(three, "loss")[0]
+    assert logged(three, "loss")[2] == pytest.approx(scored(two, tmp_path / "dpo.jsonl")["loss"], abs=1e-4)
 
 
 def test_an_adapter_and_its_reference_survive_a_cast_to_bf16():

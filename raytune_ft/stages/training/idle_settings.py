@@ -184,7 +184,5 @@ def _of_the_stage(stage: TrainingStage) -> Iterator[tuple[str, str]]:
         yield "keep_best", "nothing is held out to choose by; give the stage `validation: 0.1`"
     if stage.template and stage.data_kind in ("cpt", "preference"):
         yield "template", f"it lays out multiple-choice questions, which a {stage.kind} stage doesn't have"
-    if stage.data_kind in ("cpt", "mcq") and stage.reasoning != type(stage).model_fields["reasoning"].default:
-        yield "reasoning", f"the rows of a {stage.kind} stage have none"
     if stage.freeze_embeddings and stage.lora and any("embed" in name for name in stage.lora.targets or ()):
         yield "freeze_embeddings", "lora.targets names the embeddings; keep one of them"
