@@ -67,10 +67,14 @@ def _init_for_data(folder: Path, data: str, model: str, kind: str | None, settin
     from raytune_ft.pipeline.store import find_model
 
     source, spec = parse_arguments(Source, "--data", {"path": data}, settings), find_model(model)
+    from raytune_ft.data.left_over import LeftOver, flow
     from raytune_ft.pipeline.first_job import first_job
 
     try:
         job = first_job(source, spec, folder, kind)
+    except LeftOver as error:
+        setting = shlex.quote(f"columns={flow(error.columns)}")
+        raise InputError(f"{error}\nGive the line here with --set, as in --set {setting}") from None
     except InputError as error:
         if "`" not in str(error):
             raise

@@ -172,7 +172,11 @@ class Fields:
 
     def need(self, field: str) -> Any:
         if (value := self.get(field)) is None:
-            raise self.missing(f"the {field} in '{self.file.chosen.get(field, field)}'")
+            column = self.file.chosen.get(field, field)
+            if self.file.samples.get(str(column)) and self.file.shape_fields(self.values):
+                state = " (null)" if column in self.values else ""
+                raise BadRow(f"'{column}'{state} holds no {field} here; mend the row, or set `skip_bad_rows: true`")
+            raise self.missing(f"the {field} in '{column}'")
         return value
 
     def of_file(self, field: str, test: Callable[["Fields"], bool]) -> float:

@@ -189,7 +189,7 @@ class _Reading:
             reads = {field: self._file.chosen[field]}
         elif field == "completion" and self._is_document:
             text = self._file.chosen["text"]
-            reads, leaves = {"prompt": text, field: names[0]}, {"text": text}
+            reads, leaves = {"question": text, field: names[0]}, {"text": text}
         does = "drops the rows where it is false, no or 0" if field == "verdict" else "reads it"
         error = LeftOver(
             f"{where}: {' and '.join(map(repr, names))} could be {_ROLES.get(field, 'the answer')}, "

@@ -128,6 +128,14 @@ def test_a_job_is_sized_by_its_rows(tmp_path):
     assert sizes == {"few": (0.1, 2, 3), "many": (0.02, 32, 1), "one": (None, 2, 3)}
 
 
+def test_a_column_that_is_left_over_is_settled_by_the_setting_that_init_shows(tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [row | {"passage": "Read this."} for row in sums(5)])
+    with pytest.raises(InputError, match=r"--set 'columns=\{input: passage\}'"):
+        here("init", "--data", "rows.jsonl")
+    here("init", "--data", "rows.jsonl", "--set", "columns={input: passage}")
+    assert load_job("rows.yaml").stages["sft"].data[0].columns == {"input": "passage"}
+
+
 def test_columns_and_the_kind_can_be_chosen(tmp_path, tiny_llama):
     (tmp_path / "rows.csv").write_text("ask,good,bad\n" + "".join(f"q{n},yes,no\n" for n in range(20)))
     with pytest.raises(InputError, match=r"(?s)rows\.csv, line 2: expected .*--set columns"):
