@@ -54,7 +54,7 @@ class Split:
         level = max(1, _level(np.concatenate([ours, theirs])))  # two conversations may well open alike
         if (seen := self._seen(theirs, level)).all():
             raise _nothing_unseen(validation, "give that stage this `validation:` too")
-        return np.isin(ours, theirs[~seen, level]).any(axis=1), seen
+        return np.logical_or.reduce(np.isin(ours, theirs[~seen, level]), axis=1), seen
 
     def count_seen(self, intake: Intake) -> int:
         return int(self._seen(hashes := _table(intake), _level(hashes)).sum())

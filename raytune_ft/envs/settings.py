@@ -16,6 +16,7 @@ from raytune_ft.envs.rover.options import RoverOptions
 
 BUILT_IN = {"rover": Rover, "gymnasium": Gymnasium, "openenv": OpenEnv}
 OPTIONS: dict[str, type[Settings]] = {"rover": RoverOptions, "gymnasium": GymnasiumOptions, "openenv": OpenEnvOptions}
+ANSWER_TOKENS = 80
 _ADAPTED = ("gymnasium", "openenv")
 _ONLY_HOW_IT_RUNS = {"timeout", "retries", "concurrency", "keep_open"}
 
@@ -88,6 +89,6 @@ class EnvData(_Driven):
 class EnvEval(_Driven):
     episodes: PositiveInt = 10  # per task
     max_steps: PositiveInt | None = None
-    max_answer_tokens: PositiveInt = 80
+    max_answer_tokens: PositiveInt | None = None  # ANSWER_TOKENS, or what a grpo stage samples if that is more
     max_invalid: PositiveInt | None = 3  # answers in a row without an action
     patience: PositiveInt | None = 25  # steps in a row without progress

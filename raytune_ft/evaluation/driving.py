@@ -11,7 +11,7 @@ from raytune_ft.envs.episodes import State
 from raytune_ft.envs.interface import Messages
 from raytune_ft.envs.playing import Played, play
 from raytune_ft.envs.seeds import fresh_seeds, held_out_seeds
-from raytune_ft.envs.settings import EnvEval
+from raytune_ft.envs.settings import ANSWER_TOKENS, EnvEval
 
 Policy = Callable[[list[Messages]], list[str]]
 _REPLAYS_PER_TASK = 2
@@ -24,7 +24,7 @@ def policy_of(
 
     def policy(prompts: list[Messages]) -> list[str]:
         on_turn()
-        return answer(prompts, settings.max_answer_tokens)
+        return answer(prompts, settings.max_answer_tokens or ANSWER_TOKENS)
 
     return policy
 

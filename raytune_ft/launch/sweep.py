@@ -90,6 +90,7 @@ def _confirm(plan: SweepPlan, queue: TrialQueue, best: Trial, run: Run) -> dict[
 def _fresh_driving(plan: SweepPlan, trial: Trial) -> tuple[Stage, StageTask]:
     job = plan.job(None if trial.is_own else trial.params)
     trained, stage = plan.chain(job)[-1], job.stages[plan.stage]
+    stage = stage.for_task(trained)
     assert isinstance(stage, TrainingStage) and stage.eval
     episodes = stage.eval.model_copy(update={"episodes": plan.sweep.confirm_episodes or stage.eval.episodes})
     key = digest_of([trained.key, episodes.fingerprint()])[:16]

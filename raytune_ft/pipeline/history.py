@@ -6,7 +6,7 @@ from typing import Any
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import plain_name
 from raytune_ft.data.sources import Source, format_of
-from raytune_ft.envs.settings import EnvEval
+from raytune_ft.envs.settings import ANSWER_TOKENS
 from raytune_ft.models.origin import newest_first, read_origin
 
 _WHERE_AN_ENV_RUNS = ("url", "timeout", "retries", "concurrency", "keep_open")
@@ -40,7 +40,7 @@ def _is_same_env(trained: Any, asked: dict[str, Any]) -> bool:
 def _answer_tokens(stage: dict[str, Any], limits: dict[str, Any]) -> dict[str, int]:
     """What GRPO let the model write, unless the stage's own evaluation allowed more or chose a limit."""
     evaluated = limits.get("max_answer_tokens")
-    if stage["kind"] != "grpo" or evaluated not in (None, EnvEval.model_fields["max_answer_tokens"].default):
+    if stage["kind"] != "grpo" or evaluated not in (None, ANSWER_TOKENS):
         return {}
     sampled = stage["settings"]["train"].get("max_completion_length", _GRPO_ANSWER_TOKENS)
     return {"max_answer_tokens": max(sampled, evaluated or 0)}

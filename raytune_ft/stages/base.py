@@ -63,7 +63,7 @@ class StageTask:
         """The hashes of the prompts that the starting model has been trained on."""
         from raytune_ft.data.trained_prompts import joined, read_trained_prompts
 
-        return joined(self.earlier_prompts, read_trained_prompts(self.parent and self.parent.model))
+        return joined(self.earlier_prompts, read_trained_prompts(self.parent.model if self.parent else None))
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import error_at
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
-from raytune_ft.envs.settings import EnvData, EnvEval, EnvSpec
+from raytune_ft.envs.settings import ANSWER_TOKENS, EnvData, EnvSpec
 from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
-from raytune_ft.stages.base import StageContext
+from raytune_ft.stages.base import StageContext, StageTask
 from raytune_ft.stages.reinforcing.alarms import RewardAlarms
 from raytune_ft.stages.reinforcing.answers import answer_text
 from raytune_ft.stages.reinforcing.settings import OwnStates, WholeEpisodes
@@ -149,14 +149,15 @@ class GrpoStage(TrainingStage):
 
         if self.has_reward_model and context.rank == 0:  # `check` loads no weights
             require_audit(self, context)
-        return TrainingStage.run(self.with_room_to_answer(), context)
+        return super().run(context)
 
-    def with_room_to_answer(self) -> Self:
-        """The stage as it runs: unless told, `eval` cuts off no answer that training would let through."""
-        usual = EnvEval.model_fields["max_answer_tokens"].default
-        if self.eval is None or self.eval.max_answer_tokens != usual or self.answer_tokens <= usual:
-            return self
-        return self.model_copy(update={"eval": self.eval.model_copy(update={"max_answer_tokens": self.answer_tokens})})
+    def for_task(self, task: StageTask) -> Self:
+        """Unless told, `eval` cuts off no answer that training would let through."""
+        stage = super().for_task(task)
+        if self.eval is None or self.eval.max_answer_tokens or task.format == 1:
+            return stage
+        room = {"max_answer_tokens": max(ANSWER_TOKENS, self.answer_tokens)}
+        return stage.model_copy(update={"eval": self.eval.model_copy(update=room)})
 
     def file_rows(self, sources: Sequence[Source]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's place, and the row as the rewards see it. None is left out for its length."""

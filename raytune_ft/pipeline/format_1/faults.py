@@ -47,7 +47,10 @@ def _faults(folder: StageFolder, status: dict[str, Any]) -> Iterator[str]:
         yield "max_length was passed over"
     if status["kind"] == "mcq":
         yield "options were shuffled unasked, which makes an answer such as '1 and 2' false"
+    on_several_workers = any(folder.checkpoints.glob("*/rng_state_1.pth"))
     for name, reward in settings.get("rewards", {}).items():
+        if reward["use"] == "env_return" and on_several_workers:
+            yield f"the reward {name} (env_return) saw only a part of any group that was split between workers"
         if reward["use"] in BUILT_IN and BUILT_IN[reward["use"]].revision > 1:
             yield f"the reward {name} ({reward['use']}) gave some wrong scores, so this result is suspect"
     for source in settings["data"] if isinstance(settings.get("data"), list) else ():

@@ -43,7 +43,10 @@ _OPTIONS = {
     "reward_model": "model label output input max_tokens overlong",
 }
 _OPTIONS_OUTSIDE = {"path", "timeout", "retries", "concurrency", "keep_open", "batch_size", "actors", "cpus", "gpus"}
-_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {"reward_model": {"overlong": "keep_end"}}
+_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "reward_model": {"overlong": "keep_end"},
+    "episodes": {"max_answer_tokens": 80},
+}
 _TRAIN_OUTSIDE = (
     *("micro_tokens", "max_minutes", "save_", "log", "report_to", "run_name", "project", "trackio_", "disable_tqdm"),
     *("eval_", "per_device_eval_", "activation_", "torch_compile", "torch_empty_cache", "use_liger", "liger_"),

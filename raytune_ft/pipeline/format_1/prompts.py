@@ -21,14 +21,15 @@ def earlier_prompts(job: Job, tasks: Mapping[str, StageTask], name: str) -> byte
     stage, task = job.stages[name], tasks[name]
     if not stage.trains or (task.folder.path / "result.json").exists():
         return b""
-    known, ancestors = b"", []
+    known = b""
+    ancestors: list[tuple[Stage, int]] = []
     if task.source.folder and (task.source.folder / "origin.json").exists():
         from raytune_ft.data.trained_prompts import read_trained_prompts
 
         known = read_trained_prompts(task.source.folder).tobytes()
         ancestors += [] if known else _stages_of(task.source.folder)
     ancestor = stage
-    while ancestor.parent in tasks:
+    while ancestor.parent and ancestor.parent in tasks:
         parent, ancestor = tasks[ancestor.parent], job.stages[ancestor.parent]
         ancestors += [(ancestor, parent.seed)] if parent.format == 1 else []
     for ancestor, seed in ancestors:

@@ -22,8 +22,9 @@ def with_format_1_defaults(stage: Stage, seed: int) -> Stage:
     options = {
         "learning_rate": train.get("learning_rate", _LEARNING_RATES.get(given["kind"])),
         "max_length": sys.maxsize if given["kind"] == "grpo" else train.max_length or _MAX_LENGTH,
-        "data_seed": train.get("data_seed", seed),  # train.seed did not order the rows
     }
+    if train.get("seed") is not None:  # it did not order the rows
+        options["data_seed"] = train.get("data_seed", seed)
     if train.get("lr_scheduler_type") == "constant":  # it passed over a warm-up
         options |= {"warmup_steps": 0, "warmup_ratio": 0}
     known = {name: value for name, value in options.items() if value is not None}

@@ -1,6 +1,7 @@
 """GRPO on episodes that the policy plays, and what it keeps of them."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
@@ -10,7 +11,6 @@ from raytune_ft.core.files import read_rows
 from raytune_ft.models.origin import read_origin
 from raytune_ft.pipeline.job import load_job
 from raytune_ft.stages.reinforcing.answers import answer_text
-from raytune_ft.stages.training import fitting
 from tests.jobs import logged, run_here, write_job
 from tests.tiny import tiny_tokenizer
 
@@ -176,9 +176,8 @@ def test_an_end_of_turn_token_that_is_not_special_is_no_part_of_the_answer():
 
 
 @pytest.mark.parametrize(
-    ("sampled", "asked", "used"), [(200, {}, 200), (4, {}, 80), (200, {"max_answer_tokens": 9}, 9)]
+    ("sampled", "asked", "used"), [(200, {}, 200), (4, {}, 80), (200, {"max_answer_tokens": 80}, 80)]
 )
-def test_its_own_evaluation_has_room_for_the_answers_it_trains(job, monkeypatch, sampled, asked, used):
-    monkeypatch.setattr(fitting, "fit", lambda stage, context: stage.eval.max_answer_tokens)
+def test_its_own_evaluation_has_room_for_the_answers_it_trains(job, sampled, asked, used):
     file = job(OWN_STATES | {"eval": {"env": "mine.py:Vowels"} | asked}, max_completion_length=sampled)
-    assert load_job(file).stages["s"].run(None) == used
+    assert load_job(file).stages["s"].for_task(SimpleNamespace(format=2)).eval.max_answer_tokens == used
