@@ -79,11 +79,8 @@ def rows_of(
 
     unit = "row" if form in (None, "parquet", "arrow") else "line"
     for line, values in parsed():
-        yield (
-            Row(values, name, line, unit, None, columns)
-            if isinstance(values, dict)
-            else Row({}, name, line, unit, values, columns)
-        )
+        cells, fault = (values, None) if isinstance(values, dict) else ({}, values)
+        yield Row(cells, name, line, unit, fault, columns)
 
 
 def interpreted(

@@ -107,9 +107,8 @@ def _layout(sample: str, separator: str, stated: bool, source: Source) -> _Layou
     start = is_title.index(False) if usual > 1 and False in is_title else 0
     by_position = bool(given) and not named and source.header is None
     if source.header is not False and not by_position:
-        start = _header_row(
-            rows, [0 if _is_question(cells, rows) else n for cells, n in zip(rows[:10], known, strict=False)], start
-        )
+        names_in = [known[at] * (not _is_question(cells, rows)) for at, cells in enumerate(rows[:10])]
+        start = _header_row(rows, names_in, start)
     if rows[start][1:] and all(cell.startswith(" ") for cell in rows[start][1:]):
         dialect["skipinitialspace"] = True
     records = _records(sample, dialect)[stated:][start:]
@@ -125,14 +124,8 @@ def _layout(sample: str, separator: str, stated: bool, source: Source) -> _Layou
         names = ["question", *string.ascii_uppercase[: width - 2], "answer"] if is_quiz else names
         return _Layout(dialect, names, None, lines_above, (int(is_quiz), even / len(body), even))
     names = [cell.strip() or f"column {place + 1}" for place, cell in enumerate(first[:width])]
-    return _Layout(
-        dialect,
-        names,
-        first,
-        lines_above,
-        (known[start], even / len(body), even),
-        by_position and 0 < known[start] <= width / 2,
-    )
+    is_a_guess = by_position and 0 < known[start] <= width / 2
+    return _Layout(dialect, names, first, lines_above, (known[start], even / len(body), even), is_a_guess)
 
 
 def _is_question(cells: list[str], rows: list[list[str]]) -> bool:
