@@ -1,13 +1,14 @@
 """How a model was prompted in training, so that it is prompted the same way wherever it is used."""
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
-from raytune_ft.data.chat import Renderer, render_prompt
+from raytune_ft.data.chat import Renderer, is_templated, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.turns import PLAIN_TEMPLATE
 from raytune_ft.models.gguf.vocabulary import automatic_start
@@ -18,6 +19,7 @@ Messages = list[dict[str, Any]]
 
 _SYSTEM_ROLES = ("system", "developer")
 _NO_THINKING = {"enable_thinking": False}
+_TOOL_SCHEMAS = re.compile(r'"type": "function"|<tools>\n|<tool_response>\n|namespace functions \{')
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Prompting:
     system_prompt: str | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     keep_tokens: tuple[str, ...] = ()
+    uses_tools: bool = False
     separator: str = ""  # after a bare text
     in_template: bool = False  # whether the saved chat template does all this already, as an export's does
 
@@ -42,14 +45,15 @@ class Prompting:
         settings = stage["settings"]
         texts = _saved_texts(folder, tokenizer) if stage is origin["stage"] else []
         options, kept = settings.get("template_options") or {}, tuple(settings.get("keep_tokens", ()))
+        uses_tools = "tools" in options or any(map(_TOOL_SCHEMAS.search, texts))
         if tokenizer.chat_template and (settings.get("chat") is not False or _templated(texts, tokenizer, options)):
             if not _templated(texts, tokenizer, options) and _templated(texts, tokenizer, _NO_THINKING | options):
                 options = _NO_THINKING | options  # multiple-choice rows ask for that by themselves
             system = stage.get("system_prompt", _shared_system_prompt(texts, tokenizer, options))
-            return cls("template", system, options, kept)
+            return cls("template", system, options, kept, uses_tools)
         system = stage.get("system_prompt", _shared_system_prompt(texts, tokenizer, {"chat_template": PLAIN_TEMPLATE}))
         if any(map(_is_transcript, texts)) if texts else system or settings.get("chat") is True:
-            return cls("transcript", system, keep_tokens=kept)
+            return cls("transcript", system, keep_tokens=kept, uses_tools=uses_tools)
         separator = "\n" if texts and all(text.endswith("\n") for text in texts) else ""
         return cls("text", keep_tokens=kept, separator=separator)
 
@@ -69,7 +73,7 @@ class Prompting:
                 return prompt if prompt[-1:].isspace() else prompt + self.separator
             if self.style == "template" and not self.system_prompt:
                 return prompt
-            if Renderer(tokenizer, self.rendering).control.is_templated(prompt, is_prompt=True):
+            if is_templated(tokenizer, prompt, self.rendering):
                 return prompt
             prompt = [{"role": "user", "content": prompt}]
         if self.system_prompt and prompt[0]["role"] not in _SYSTEM_ROLES:
@@ -82,6 +86,7 @@ class Prompting:
             return
         options = self.template_options.items()
         defaults = "".join(f"{{%- set {name} = {_jinja(value)} %}}" for name, value in options) + self._default_system()
+        defaults += Renderer(tokenizer, self.rendering).tool_preamble() if self.uses_tools else ""
         if self.style != "template":
             template = PLAIN_TEMPLATE if self.style == "transcript" else _text_template(self.separator)
             tokenizer.chat_template = defaults + ("{{ bos_token }}" if automatic_start(tokenizer) else "") + template

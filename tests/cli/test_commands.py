@@ -70,10 +70,11 @@ def test_check_shows_a_rows_text_as_text(tmp_path, tiny_llama, capfd):
 def test_eval_and_generate_take_a_runs_folder(tmp_path, tiny_llama):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Question:", "completion": " the fox"}])
     train = {"max_steps": 30, "batch_size": 1, "learning_rate": 1e-2}
-    stage = {"kind": "sft", "data": rows, "validation": rows, "chat": False, "train": train}
+    held = write_rows(tmp_path / "held.jsonl", [{"prompt": "Answer:", "completion": " the dog"}])
+    stage = {"kind": "sft", "data": rows, "validation": held, "chat": False, "train": train}
     result = run_here(write_job(tmp_path, tiny_llama, {"s": stage}, lora=None))["s"].result()
     assert here("generate", tmp_path / "run", "Question:") == " the fox\n"
-    scored = json.loads(here("eval", tmp_path / "run", "--data", rows, "--json"))
+    scored = json.loads(here("eval", tmp_path / "run", "--data", held, "--json"))
     assert (scored["loss"], scored["rows"]) == (pytest.approx(result["metrics"]["eval.loss"], rel=1e-4), 1)
     driven = json.loads(here("eval", tmp_path / "run", "--env", "rover", "--episodes", 1, "--json"))
     assert (driven["valid"], list(driven["tasks"]), driven["tasks"]["easy"]["episodes"]) == (

@@ -187,6 +187,24 @@ def test_no_modelfile_is_written_for_a_template_that_ollama_would_get_wrong(tmp_
     assert "no Modelfile" in result["warnings"][0] and "Modelfile" not in Path(result["card"]).read_text()
 
 
+def test_a_model_trained_on_tools_ships_a_template_that_writes_them_and_no_modelfile(tmp_path, tiny_llama):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Today's.", "parameters": parameters}}]
+    model = train(tmp_path, tiny_llama, [{"system": SYSTEM, "prompt": QUESTION, "tools": tools, "completion": "a"}])
+    result = export(model, tmp_path, "--gguf", "f16")
+    assert "modelfile" not in result and any("the tools" in warning for warning in result["warnings"])
+    sent = AutoTokenizer.from_pretrained(result["model"]).apply_chat_template(
+        [{"role": "user", "content": QUESTION}], tools=tools, add_generation_prompt=True
+    )
+    assert sent["input_ids"] == read_json(model / "prompts.json")["prompts"][0]["ids"]
+
+
+def test_a_multiple_choice_model_is_asked_not_to_think_as_in_training(tmp_path, generated_from):
+    rows = [{"question": "Which?", "options": ["fox", "dog"], "answer": "dog"}]
+    model = train(tmp_path, save_tiny(tmp_path / "base", chat_template=THINKS), rows, kind="mcq")
+    assert tiny_tokenizer().decode(generated_from(model, QUESTION)).endswith("<think></think>")
+
+
 def test_eval_reads_a_file_with_the_stages_columns(tmp_path, tiny_llama):
     for name, numbers in (("train", range(4)), ("held", range(4, 7))):
         with (tmp_path / f"{name}.csv").open("w") as file:

@@ -179,8 +179,9 @@ class Export:
         prompting = self._prompting
         chats = tokenizer.chat_template and prompting.style != "text"
         template = ollama.go_template(tokenizer) if chats else ollama.bare_template(prompting.separator)
-        if template is None:
-            self._warnings.append("no Modelfile was written: the chat template can't be put in Ollama's language")
+        if template is None or prompting.uses_tools:
+            what = "the chat template" if template is None else "the tools that it was trained with"
+            self._warnings.append(f"no Modelfile was written: {what} can't be put in Ollama's language")
             return {}
         write_whole(
             folder / "Modelfile", ollama.modelfile(gguf, template, tokenizer, generation, prompting.system_prompt)
