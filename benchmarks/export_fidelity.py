@@ -30,7 +30,7 @@ from raytune_ft.models.identity import pin
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.lora import add_adapter
 from raytune_ft.models.merging import merge_to_folder
-from raytune_ft.models.rounding import shares_kept
+from raytune_ft.models.rounding import kept_by_dtype
 from raytune_ft.models.settings import Lora, ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline.scoring import score_on_data
@@ -114,7 +114,7 @@ def margin(scratch: Path) -> None:
     stage.run_and_record(StageContext(task, *pools))
     adapter = model.at(task.folder.model)
     learned = score_on_data(adapter, held)["margin"]
-    print(f"the adapter's held-out margin: {learned:.4f}; its weights keep {shares_kept(adapter, model)}")
+    print(f"the adapter's held-out margin: {learned:.4f}; its weights keep {kept_by_dtype(adapter, model)}")
     for dtype in ("auto", "bfloat16"):
         record = Export(ExportStage(dtype=dtype, verify="warn"), adapter, scratch / dtype).run()
         kept = score_on_data(model.at(record["model"]), held)["margin"] / learned

@@ -1,6 +1,8 @@
 """How much of what training changed in the weights is left once they are rounded to 16 bits."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -14,7 +16,23 @@ from raytune_ft.models.weights import Weights
 
 LEAST_KEPT = 0.9
 DTYPES = ("bfloat16", "float16", "float32")  # each has more digits than the last
+_MOST_NOISE = 0.1
 _ROWS = 128  # of a matrix, evenly spaced: enough for a share
+
+
+@dataclass(frozen=True)
+class Kept:
+    share: float  # of the change, which the rounded weights make too
+    noise: float  # the squared rounding error over the squared change
+
+    @property
+    def is_lost(self) -> bool:
+        return self.share < LEAST_KEPT
+
+    @property
+    def is_ample(self) -> bool:
+        """Asked of a dtype where the choice is ours."""
+        return not self.is_lost and self.noise <= _MOST_NOISE
 
 
 def base_of(model: ModelSpec) -> ModelSpec | None:
@@ -32,15 +50,19 @@ def base_of(model: ModelSpec) -> ModelSpec | None:
     return start
 
 
-def shares_kept(model: ModelSpec, base: ModelSpec, on_tensor: Callable[[], None] = lambda: None) -> dict[str, float]:
-    """By dtype: 1 less the squared rounding error over the squared change. It is the same on any device."""
-    change, errors = 0.0, dict.fromkeys(DTYPES, 0.0)
-    for before, after, weight in _changed_rows(model, base):
+def kept_by_dtype(model: ModelSpec, base: ModelSpec | None, on_tensor: Callable[[], None] = lambda: None) -> dict[str, Kept]:
+    """It is the same on any device. Without a base, no change is known that could be lost."""
+    size, along, error = 0.0, dict.fromkeys(DTYPES, 0.0), dict.fromkeys(DTYPES, 0.0)
+    for before, after, weight in _changed_rows(model, base) if base else ():
         on_tensor()
-        change += weight * (after - before).square().sum().item()
+        change = after - before
+        size += weight * change.square().sum().item()
         for dtype in DTYPES:
-            errors[dtype] += weight * (after.to(getattr(torch, dtype)).float() - after).square().sum().item()
-    return {dtype: max(0.0, 1 - error / change) if change else 1.0 for dtype, error in errors.items()} | {"float32": 1}
+            rounding = after.to(getattr(torch, dtype)).float() - after
+            along[dtype] += weight * (rounding * change).sum().item()
+            error[dtype] += weight * rounding.square().sum().item()
+    size = size or math.inf
+    return {dtype: Kept(max(0.0, 1 + along[dtype] / size), error[dtype] / size) for dtype in DTYPES}
 
 
 def _changed_rows(model: ModelSpec, base: ModelSpec) -> Iterator[tuple[torch.Tensor, torch.Tensor, int]]:

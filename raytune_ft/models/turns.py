@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 _MARK = "RaytuneFtMessage"
+_DATE = r"(?:\d{1,2} \w+ \d{4}|\d{4}-\d\d-\d\d)"
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,16 @@ def around_question(tokenizer: Any, options: dict[str, Any]) -> list[str] | None
 def system_prompt_in(tokenizer: Any, text: str, options: dict[str, Any]) -> str | None:
     """Of a rendered prompt. None also for the template's own default, and where nothing marks its end."""
     gaps, lone = _gaps(tokenizer, "system", "user", **options), around_question(tokenizer, options)
-    if not gaps or not gaps[1].strip() or not lone or text.startswith(lone[0]):
+    bos = f"(?:{re.escape(tokenizer.bos_token or '')})?"
+    if not gaps or not gaps[1].strip() or not lone or re.match(bos + _on_any_day(lone[0]), text):
         return None
-    before = re.sub(r"\d{1,2}\\ \w+\\ \d{4}|\d{4}\\-\d\d\\-\d\d", ".+?", re.escape(gaps[0]))  # the day of training
-    found = re.match(f"(?:{re.escape(tokenizer.bos_token or '')})?{before}(.+?){re.escape(gaps[1])}", text, re.DOTALL)
+    found = re.match(f"{bos}{_on_any_day(gaps[0])}(.+?){re.escape(gaps[1])}", text, re.DOTALL)
     return found[1] if found else None
+
+
+def _on_any_day(text: str) -> str:
+    """A pattern for a template's own text, which may hold the date."""
+    return _DATE.join(map(re.escape, re.split(_DATE, text)))
 
 
 def answer_end_ids(tokenizer: Any, named: int | list[int] | None) -> list[int]:

@@ -20,13 +20,13 @@ from raytune_ft.models.devices import Device
 from raytune_ft.models.gguf import vocabulary, writer
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.origin import write_origin
-from raytune_ft.models.settings import ModelSpec
+from raytune_ft.models.settings import Lora, ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline.store import find_model
 from raytune_ft.stages.base import StageContext, StageTask
 from raytune_ft.stages.export import ExportStage
 from raytune_ft.stages.folder import StageFolder
-from raytune_ft.stages.training.merged_start import merge_warnings
+from raytune_ft.stages.training.merged_start import merge_warnings, merged_start
 from tests.jobs import run_here, sums, write_job, write_rows
 from tests.llama_cpp import FAMILIES, edit_json, needs_llama_cpp, save_family
 from tests.tiny import CHATML, save_tiny
@@ -273,6 +273,19 @@ def test_a_merge_between_stages_keeps_what_the_first_one_learned(tmp_path, loadi
     first, last = (find_model(str(folders[name].model)) for name in ("first", "third"))
     assert share_of_change(last, first, ModelSpec(path=str(base), **loading)) == pytest.approx(1, abs=0.05)
     assert "this stage's base is" in merge_warnings(SimpleNamespace(folder=folders["second"]))[0]
+
+
+def test_in_16_bit_arithmetic_the_weights_decide(tmp_path):
+    base = in_bfloat16(save_family(tmp_path / "base"))
+    slight = train(base, tmp_path / "slight", size=2e-5).model_copy(update={"dtype": "bfloat16"})
+    result = export(slight, tmp_path)
+    assert (result["dtype"], result["verified"], "merged_kept" in result["metrics"]) == ("float32", True, False)
+    with pytest.raises(RunError, match=r"bfloat16 keeps \d% of the change in the weights"):
+        export(slight, tmp_path, dtype="bf16")
+    task, stage = context_for(slight, tmp_path).task, SimpleNamespace(lora=Lora(r=2))
+    with pytest.raises(RunError, match=r"would keep \d% of what it learned. Give this stage that adapter's `lora:`"):
+        merged_start(stage, task, load_tokenizer(slight), Device("cuda"))
+    assert not task.folder.merged_start.exists()
 
 
 def test_a_qlora_export_says_which_weights_it_holds(base, tmp_path):

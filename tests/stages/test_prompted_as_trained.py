@@ -16,7 +16,7 @@ from raytune_ft.core.files import read_json, write_json
 from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.models.gguf.server import serve
 from raytune_ft.models.origin import write_origin
-from raytune_ft.models.turns import answer_end_ids
+from raytune_ft.models.turns import answer_end_ids, render, system_prompt_in
 from raytune_ft.pipeline.history import env_as_trained
 from raytune_ft.speed.sampling.generator import Generator
 from tests.jobs import run_here, write_job, write_rows
@@ -26,6 +26,10 @@ from tests.tiny import CHATML, save_tiny, tiny_tokenizer
 SYSTEM = 'Name the "queue" {{ in one word }} %} \\n Größe.\nBe brief.'
 QUESTION = "the fox"
 THINKS = CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+DATED = (
+    "{% if messages[0].role == 'system' %}{% set rules = messages[0].content | trim %}{% set messages = messages[1:] %}"
+    "{% endif %}<|im_start|>system\nDay: {{ day | default('1 May 2031') }}\n{{ rules | default('') }}<|im_end|>\n"
+) + CHATML
 
 
 def here(*arguments):
@@ -64,6 +68,7 @@ def generated_from(monkeypatch):
             {"template_options": {"enable_thinking": False}},
             id="template options",
         ),
+        pytest.param(DATED, {"system": SYSTEM, "prompt": QUESTION}, {}, id="template that takes the system prompt out"),
         pytest.param(None, {"system": SYSTEM, "prompt": QUESTION}, {}, id="system prompt without a template"),
         pytest.param(None, {"messages": [{"role": "user", "content": QUESTION}]}, {}, id="chat without a template"),
         pytest.param(None, {"question": QUESTION}, {}, id="question without a template"),
@@ -126,6 +131,18 @@ def test_a_model_recorded_without_its_system_prompt_has_it_recovered(classifier,
     for prompts in ([*saved["prompts"], lone], [lone]):
         write_json(model / "prompts.json", {"prompts": prompts})
         assert Prompting.of(model, tokenizer).system_prompt is None
+
+
+def test_the_system_prompt_is_recovered_on_another_day():
+    tokenizer = tiny_tokenizer(DATED)
+    text = render(
+        tokenizer, [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "a"}], day="30 Jan 2030"
+    )
+    assert system_prompt_in(tokenizer, text, {}) == SYSTEM
+    lone = render(
+        tokenizer, [{"role": "user", "content": "a"}, *2 * [{"role": "user", "content": "b"}]], day="2 Jan 2030"
+    )
+    assert system_prompt_in(tokenizer, lone, {}) is None
 
 
 def test_an_export_that_forgets_the_system_prompt_is_not_verified(classifier, tmp_path, monkeypatch):

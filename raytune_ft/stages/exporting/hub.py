@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from raytune_ft.core.errors import InputError, RunError
@@ -49,7 +49,7 @@ def upload(push: Push, export: Path) -> str:
         address = api.create_repo(push.repo, private=push.private, exist_ok=True)
         stale = [name for name in api.list_repo_files(push.repo) if is_model_file(name) and name not in files]
         additions = [CommitOperationAdd(name, file) for name, file in files.items()]
-        operations = [*map(CommitOperationDelete, stale), *additions]
+        operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *additions]
         api.create_commit(push.repo, operations, commit_message="Export from raytune-ft")
     except Exception as error:
         raise RunError(f"the push to {push.repo} failed ({_cause(error)}); the files are in {export}") from error

@@ -6,7 +6,7 @@ from raytune_ft.evaluation.gguf_text import probe_chats
 from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.evaluation.verification import Prompt
 from raytune_ft.models.gguf.kinds import DTYPES
-from raytune_ft.models.rounding import LEAST_KEPT
+from raytune_ft.models.rounding import Kept
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 
@@ -25,14 +25,14 @@ def prompting_problems(model: ModelSpec, prompting: Prompting, folders: list[Pat
     return problems
 
 
-def rounding_problems(kept: dict[str, float], merged: str, gguf: str | None) -> list[str]:
+def rounding_problems(kept: dict[str, Kept], merged: str, gguf: str | None) -> list[str]:
     """From the weights, which show a loss that is too slight for a GPU's arithmetic to show."""
-    enough = next(kind for kind, dtype in DTYPES.items() if kept[dtype] >= LEAST_KEPT)
+    enough = "f16" if kept["float16"].is_ample else "f32"
     files = [("the merged model", merged, "`dtype: auto` takes enough digits")]
     if gguf in DTYPES:
         files.append((f"the {gguf} file", DTYPES[gguf], f"set `gguf: {enough}`"))
     return [
-        f"{what} loses what was learned: {dtype} keeps {kept[dtype]:.0%} of the change in the weights; {remedy}"
+        f"{what} loses what was learned: {dtype} keeps {kept[dtype].share:.0%} of the change in the weights; {remedy}"
         for what, dtype, remedy in files
-        if kept[dtype] < LEAST_KEPT
+        if kept[dtype].is_lost
     ]

@@ -22,7 +22,7 @@ from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, config_file
 from raytune_ft.models.loading import is_quantized
 from raytune_ft.models.merging import generation_config, merge_to_folder
 from raytune_ft.models.origin import ORIGIN_FILE, read_origin
-from raytune_ft.models.rounding import DTYPES, LEAST_KEPT, base_of, shares_kept
+from raytune_ft.models.rounding import DTYPES, base_of, kept_by_dtype
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config, load_tokenizer
 from raytune_ft.models.weights import model_file
@@ -102,7 +102,7 @@ class Export:
         settings, verifies = self.settings, self.settings.verify != "off"
         self.on_phase("merging")
         base = base_of(self.model)
-        self._kept = shares_kept(self.model, base, self.on_step) if base else dict.fromkeys(DTYPES, 1.0)
+        self._kept = kept_by_dtype(self.model, base, self.on_step)
         for tries, dtype in enumerate(self._dtypes(base)):
             merge_to_folder(
                 self.model, folder, dtype, tokenizer=tokenizer, qlora_base=settings.qlora_base, on_tensor=self.on_step
@@ -131,7 +131,7 @@ class Export:
             return [stored]  # it was trained here, and what it started from is gone
         # Only verification shows whether a model that was not made in float16 overflows in it.
         unfit = "bfloat16" if stored == "float16" else "float16" if self.settings.verify == "off" else None
-        return [dtype for dtype in DTYPES if dtype != unfit and self._kept[dtype] >= LEAST_KEPT]
+        return [*(dtype for dtype in DTYPES[:-1] if dtype != unfit and self._kept[dtype].is_ample), DTYPES[-1]]
 
     @property
     def _on_original(self) -> bool:

@@ -13,7 +13,7 @@ from raytune_ft.models.identity import adapter_base
 from raytune_ft.models.loading import is_quantized, weights_dtype
 from raytune_ft.models.merging import merge_to_folder
 from raytune_ft.models.origin import read_origin, write_origin
-from raytune_ft.models.rounding import LEAST_KEPT, shares_kept
+from raytune_ft.models.rounding import kept_by_dtype
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.stages.base import StageTask
@@ -49,13 +49,18 @@ def _merge(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device
         if _survives_nf4(task, tokenizer, device, folder):
             return
         warnings.append("NF4 would round away what the starting adapter learned, so this stage's base is not quantised")
-    if dtype != "float32" and (kept := shares_kept(start, base)[dtype]) < LEAST_KEPT:
-        cause = f"merged in {dtype}, the starting adapter would keep {kept:.0%} of what it learned"
-        if device.kind == "cuda":  # its 16-bit arithmetic would round wider weights all the same
-            remedy = "`lora: null`" if stage.lora else "`model.dtype: auto`"
-            raise RunError(f"{cause}. Give this stage that adapter's `lora:`, so that it is carried on, or {remedy}")
-        warnings.append(f"{cause}, so this stage's base is in float32")
-        dtype = loading["dtype"] = "float32"
+    if dtype != "float32":
+        kept = kept_by_dtype(start, base)[dtype]
+        # A GPU's 16-bit arithmetic would round wider weights all the same.
+        if device.kind == "cuda" and kept.is_lost:
+            raise RunError(
+                f"merged in {dtype}, the starting adapter would keep {kept.share:.0%} of what it learned. Give this "
+                "stage that adapter's `lora:`, so that it is carried on, or train every weight with `lora: null` and "
+                "`model.dtype: auto`"
+            )
+        if device.kind != "cuda" and (kept.is_lost or kept.noise > 1):
+            warnings.append(f"{dtype} would round away what the starting adapter learned, so this stage's base is float32")
+            dtype = loading["dtype"] = "float32"
     merge_to_folder(start, folder, dtype, tokenizer=tokenizer)
     if warnings or base.dtype != start.dtype or base.quantize != start.quantize:
         write_origin(folder, {"loading": loading, "warnings": warnings})
