@@ -50,7 +50,9 @@ def base_of(model: ModelSpec) -> ModelSpec | None:
     return start
 
 
-def kept_by_dtype(model: ModelSpec, base: ModelSpec | None, on_tensor: Callable[[], None] = lambda: None) -> dict[str, Kept]:
+def kept_by_dtype(
+    model: ModelSpec, base: ModelSpec | None, on_tensor: Callable[[], None] = lambda: None
+) -> dict[str, Kept]:
     """It is the same on any device. Without a base, no change is known that could be lost."""
     size, along, error = 0.0, dict.fromkeys(DTYPES, 0.0), dict.fromkeys(DTYPES, 0.0)
     for before, after, weight in _changed_rows(model, base) if base else ():

@@ -6,7 +6,7 @@ from raytune_ft.evaluation.gguf_text import probe_chats
 from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.evaluation.verification import Prompt
 from raytune_ft.models.gguf.kinds import DTYPES
-from raytune_ft.models.rounding import Kept
+from raytune_ft.models.rounding import LEAST_KEPT, Kept
 from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 
@@ -25,14 +25,17 @@ def prompting_problems(model: ModelSpec, prompting: Prompting, folders: list[Pat
     return problems
 
 
-def rounding_problems(kept: dict[str, Kept], merged: str, gguf: str | None) -> list[str]:
-    """From the weights, which show a loss that is too slight for a GPU's arithmetic to show."""
-    enough = "f16" if kept["float16"].is_ample else "f32"
-    files = [("the merged model", merged, "`dtype: auto` takes enough digits")]
+def rounding_problems(kept: dict[str, Kept], merged: str, gguf: str | None, metrics: dict[str, float]) -> list[str]:
+    """From the weights, for each file whose answers have not shown that it keeps what was learned."""
+    files = {"merged": ("the merged model", merged, "`dtype: auto` takes enough digits")}
     if gguf in DTYPES:
-        files.append((f"the {gguf} file", DTYPES[gguf], f"set `gguf: {enough}`"))
+        files["gguf"] = (
+            f"the {gguf} file",
+            DTYPES[gguf],
+            f"set `gguf: {'f16' if kept['float16'].is_ample else 'f32'}`",
+        )
     return [
         f"{what} loses what was learned: {dtype} keeps {kept[dtype].share:.0%} of the change in the weights; {remedy}"
-        for what, dtype, remedy in files
-        if kept[dtype].is_lost
+        for name, (what, dtype, remedy) in files.items()
+        if kept[dtype].is_lost and metrics.get(f"{name}_kept", 0) < LEAST_KEPT
     ]

@@ -203,9 +203,8 @@ class Export:
                 self.on_phase("verifying the GGUF file")
                 found.compare_gguf(folder / places["gguf"], settings.gguf, settings.llama_cpp)
         known = tuple(map(_headline, found.problems))
-        lost = [
-            each for each in rounding_problems(self._kept, self._dtype, settings.gguf) if _headline(each) not in known
-        ]
+        rounded = rounding_problems(self._kept, self._dtype, settings.gguf, found.metrics)
+        lost = [problem for problem in rounded if _headline(problem) not in known]
         (self._warnings if settings.verify == "off" else found.problems).extend(lost)
         self._warnings += found.doubts
         failed, unsure = ("; ".join(map(_headline, some)) for some in (found.problems, left_out + found.doubts))

@@ -59,7 +59,9 @@ def _merge(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device
                 "`model.dtype: auto`"
             )
         if device.kind != "cuda" and (kept.is_lost or kept.noise > 1):
-            warnings.append(f"{dtype} would round away what the starting adapter learned, so this stage's base is float32")
+            warnings.append(
+                f"{dtype} would round away what the starting adapter learned, so this stage's base is float32"
+            )
             dtype = loading["dtype"] = "float32"
     merge_to_folder(start, folder, dtype, tokenizer=tokenizer)
     if warnings or base.dtype != start.dtype or base.quantize != start.quantize:
