@@ -50,12 +50,12 @@ def test_a_model_that_the_hub_withholds_is_exit_2(tmp_path, status, code, cause)
 
 
 def test_check_prints_json_alone_and_starts_no_ray(tmp_path, tiny_llama):
-    rows = write_rows(tmp_path / "rows.jsonl", [*sums(5), {"prompt": "long", "completion": "x y " * 99}])
+    rows = write_rows(tmp_path / "rows.jsonl", [*sums(11), {"prompt": "long", "completion": "x y " * 99}])
     train = {"max_length": 64, "batch_size": 2, "num_train_epochs": 1}
     job = write_job(tmp_path, tiny_llama, {"s": {"kind": "sft", "data": rows, "train": train}})
     command = Command(tmp_path, "check", job, "--json", PYTHONPROFILEIMPORTTIME="1")
     report = command.json()["stages"]["s"]
-    assert (report["rows"], sum(report["dropped"].values()), report["steps"]) == (5, 1, 3)
+    assert (report["rows"], sum(report["dropped"].values()), report["steps"]) == (11, 1, 6)
     assert all(sample["trained"].endswith("<|im_end|>") for sample in report["samples"])
     assert not (tmp_path / "runs").exists()
 

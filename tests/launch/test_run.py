@@ -138,7 +138,7 @@ def test_a_run_outlives_ctrl_c_a_killed_worker_and_a_killed_driver(tmp_path, tin
 @pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two CPUs")
 def test_two_workers_update_as_one_and_divergence_is_exit_1(tmp_path, tiny_llama):
     rows = write_rows(tmp_path / "rows.jsonl", sums(7))
-    good = {"kind": "sft", "data": rows, "validation": rows, "train": {"max_steps": 4, "learning_rate": 1e-2}}
+    good = {"kind": "sft", "data": rows, "validation": 0.25, "train": {"max_steps": 4, "learning_rate": 1e-2}}
     job = write_job(tmp_path, tiny_llama, {"good": good})
     alone = run_here(job, out=tmp_path / "here")["good"]
     write_job(tmp_path, tiny_llama, {"good": good, "bad": good | {"train": {"max_steps": 4, "learning_rate": 1e30}}})

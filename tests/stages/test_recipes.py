@@ -136,4 +136,4 @@ def test_trl_accepts_a_recipes_settings_and_its_data_fits(tmp_path, tiny_llama, 
         if job.stages[key].trains:
             report = job.stages[key].check(StageContext(task, InProcessPool(Simulators), InProcessPool(Scorers)))
             assert report["steps"] > 0
-            assert not report["dropped"]
+            assert sum(report["dropped"].values()) == report["also_in_validation"]

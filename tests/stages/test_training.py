@@ -15,15 +15,16 @@ REWARDS = """
 def vowels(completions, **_):
     return [sum(map(text.count, "aeiou")) for text in completions]
 
-async def near(completions, target, **_):
-    return [-abs(len(text) - wanted) for text, wanted in zip(completions, target)]
+async def near(completions, size, **_):
+    return [-abs(len(text) - wanted) for text, wanted in zip(completions, size)]
 """
 
 
 @pytest.fixture
 def job(tmp_path, tiny_llama):
     def job(kind, model=tiny_llama, **stage):
-        rows = write_rows(tmp_path / "rows.jsonl", [row | {"target": 9} for row in sums(5)])
+        rows = write_rows(tmp_path / "rows.jsonl", [row | {"size": 9} for row in sums(5)])
+        write_rows(tmp_path / "held.jsonl", [row | {"size": 9} for row in sums(5, 5)])
         train = {"max_steps": 6, "batch_size": 4, "learning_rate": 1e-2}
         if kind == "grpo":
             (tmp_path / "mine.py").write_text(REWARDS)
@@ -45,16 +46,21 @@ def assert_same_training(one, other):
 
 
 def test_sft_loss_is_the_mean_over_completion_tokens(job, tiny_llama):
-    folder = run_here(job("sft", validation="rows.jsonl", chat=False), "stages.s.train.batch_size=5")["s"]
-    model, tokenizer, total, count = AutoModelForCausalLM.from_pretrained(tiny_llama), tiny_tokenizer(), 0, 0
-    for row in sums(5):
-        prompt = tokenizer(row["prompt"])["input_ids"]
-        answer = [*tokenizer(row["completion"])["input_ids"], tokenizer.eos_token_id]
-        logprobs = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-        total, count = total - logprobs[range(len(answer)), answer].sum().item(), count + len(answer)
+    folder = run_here(job("sft", validation="held.jsonl", chat=False), "stages.s.train.batch_size=5")["s"]
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_llama), tiny_tokenizer()
+
+    def by_hand(rows):
+        total = count = 0
+        for row in rows:
+            prompt = tokenizer(row["prompt"])["input_ids"]
+            answer = [*tokenizer(row["completion"])["input_ids"], tokenizer.eos_token_id]
+            logprobs = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            total, count = total - logprobs[range(len(answer)), answer].sum().item(), count + len(answer)
+        return total / count
+
     result = folder.result()
-    assert logged(folder, "loss")[0] == pytest.approx(total / count, rel=1e-5)
-    assert result["before"]["eval.loss"] == pytest.approx(total / count, rel=1e-5)
+    assert logged(folder, "loss")[0] == pytest.approx(by_hand(sums(5)), rel=1e-5)
+    assert result["before"]["eval.loss"] == pytest.approx(by_hand(sums(5, 5)), rel=1e-5)
     assert result["metrics"]["eval.loss"] < result["before"]["eval.loss"]
 
 
@@ -70,7 +76,7 @@ def test_the_fast_path_trains_as_trl_does(job, tmp_path, kind, checkpointing):
 
 @pytest.mark.parametrize("kind", ["sft", "grpo"])
 def test_slicing_and_evaluating_change_nothing(job, tmp_path, kind):
-    file = job(kind, validation="rows.jsonl")
+    file = job(kind, validation="held.jsonl")
     sliced = run_here(file, "stages.s.train.micro_tokens=1", "stages.s.train.eval_steps=1", out=tmp_path / "sliced")
     assert_same_training(run_here(file)["s"], sliced["s"])
 
@@ -95,7 +101,7 @@ def test_a_recurrent_model_takes_the_plain_path_and_says_why(job, tmp_path):
      ("grpo", ["stages.s.train.num_iterations=2"], 4)],
 )  # fmt: skip
 def test_a_resumed_run_is_an_unbroken_one(job, tmp_path, kind, overrides, stopped_at):
-    file = job(kind, validation="rows.jsonl")
+    file = job(kind, validation="held.jsonl")
     with pytest.raises(Interrupted):
         run_here(file, *overrides, stop_requested=stop_after(file, 3))
     resumed = run_here(file, *overrides)["s"]
@@ -144,7 +150,7 @@ def test_running_out_of_memory_gets_advice():
 
 
 def test_grpo_weighs_its_rewards_and_logs_each_raw(job):
-    folder = run_here(job("grpo", validation="rows.jsonl"), "stages.s.train.batch_size=2")["s"]
+    folder = run_here(job("grpo", validation="held.jsonl"), "stages.s.train.batch_size=2")["s"]
     for step, sample in zip(read_rows(folder.metrics), read_rows(folder.samples), strict=True):
         texts = [answer["completion"] for answer in sample["answers"]]
         raw = [{"vowels": sum(map(text.count, "aeiou")), "near": -abs(len(text) - 9)} for text in texts]
