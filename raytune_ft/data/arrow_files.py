@@ -40,8 +40,6 @@ def read_hub(source: Source) -> Iterator[Parsed]:
     import datasets
 
     name, commit = source.path.removeprefix(HUB), hub_commit(source.path, source.revision)
-    had_bars = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
     try:
         # With a limit, only the start of what may be a huge set is fetched.
         rows = datasets.load_dataset(
@@ -56,15 +54,12 @@ def read_hub(source: Source) -> Iterator[Parsed]:
         yield from _numbered(rows)
     except Exception as error:
         raise InputError(f"the hub data set '{name}' can't be read: {error}") from error
-    finally:
-        if had_bars:
-            datasets.enable_progress_bars()
 
 
 def _numbered(rows: Iterable[dict[str, Any]]) -> Iterator[Parsed]:
     for number, row in enumerate(rows, start=1):
         values = {name: _without_nulls(value) for name, value in row.items()}
-        yield number, BadRow(TOO_LARGE) if _characters(values) > MAX_ROW_CHARACTERS else values
+        yield number, BadRow(TOO_LARGE) if len(str(values)) > MAX_ROW_CHARACTERS else values
 
 
 def _without_nulls(value: Any) -> Any:
@@ -72,9 +67,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1

@@ -2,27 +2,26 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import BadRow
-from raytune_ft.data.text_files import (
-    MAX_NESTING,
-    MAX_ROW_CHARACTERS,
-    TOO_DEEP,
-    TOO_LARGE,
-    Parsed,
-    decoding_fault,
-    lines_of,
-    open_text,
-)
+from raytune_ft.data.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, Parsed, decoding_fault, lines_of, open_text
 
+MAX_NESTING = 64
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 _CHUNK = 1 << 18
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|examples|items|records|train)"\s*:\s*\[(?=\s*\{)')
 _CONVERSATION = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"\s*,\s*"(?:content|value)"')
 _VISIBLE = re.compile(r"[^\s\ufeff]")
+_MISSING = {
+    ",": "not valid JSON: expected ',' or ']'",
+    "}": "only the list of rows may stand in the outer object",
+    "": "not valid JSON: the file is cut short",
+}
 
 
 class Number(float):
@@ -36,13 +35,8 @@ class Number(float):
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    row = dict(pairs)
-    if len(row) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise BadRow(f"the key '{key}' appears twice")
-            seen.add(key)
+    if len(row := dict(pairs)) < len(pairs):
+        raise BadRow(f"the key '{Counter(key for key, _ in pairs).most_common(1)[0][0]}' appears twice")
     return row
 
 
@@ -56,7 +50,7 @@ def read_json(file: Path, encoding: str | None) -> Iterator[Parsed]:
         text.seek(0)
         wrapped = _WRAPPER.match(head) and not re.match(r"[^\n]*\}\s*\n\{", head)
         if wrapped or re.match(r'\[|\{\s*\n|\{[^\n]*[,\[{]\s*\n[ \t]+["{]', head):
-            yield from _Stream(text, file).rows(bool(wrapped))
+            yield from _values(text, file, bool(wrapped))
         else:
             for number, line in enumerate(lines_of(text, file), start=1):
                 if line.strip():
@@ -66,14 +60,14 @@ def read_json(file: Path, encoding: str | None) -> Iterator[Parsed]:
 def _parse_line(line: str) -> dict[str, Any] | BadRow:
     try:
         return _checked(_DECODER.decode(line), line)
-    except BadRow as fault:
-        return fault
-    except RecursionError:
-        return BadRow(TOO_DEEP)
-    except json.JSONDecodeError as error:
-        return BadRow(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}")
-    except ValueError as error:
-        return BadRow(f"not valid JSON: {error}")
+    except (BadRow, ValueError, RecursionError) as error:
+        return BadRow(_cause(error) + (f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValueError):
+        return f"not valid JSON: {getattr(error, 'msg', str(error)).removesuffix(' at')}"
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
 def _checked(value: Any, text: str) -> dict[str, Any] | BadRow:
@@ -98,80 +92,37 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-class _Stream:
-    """Values that span lines. After a syntax error the next row can't be found, so those are never skipped."""
-
-    def __init__(self, text: IO[str], file: Path) -> None:
-        self._text, self._file = text, file
-        self._buffer, self._at, self._line = "", 0, 1
-
-    def rows(self, wrapped: bool) -> Iterator[Parsed]:
-        if wrapped:
-            self._peek()
-            self._advance(self._buffer.index("[", self._at))
-            yield from self._array()
-            if self._peek() != "}":
-                raise self._error("only the list of rows may stand in the outer object")
-            self._advance(self._at + 1)
-        while start := self._peek():
-            if start == "[" and not _CONVERSATION.match(self._ahead()):
-                yield from self._array()
-            else:
-                yield self._value()
-
-    def _array(self) -> Iterator[Parsed]:
-        self._advance(self._at + 1)
-        while self._peek() != "]":
-            yield self._value()
-            if (after := self._peek()) == ",":
-                self._advance(self._at + 1)
-            elif after != "]":
-                raise self._error("not valid JSON: " + ("expected ',' or ']'" if after else "the file is cut short"))
-        self._advance(self._at + 1)
-
-    def _value(self) -> Parsed:
-        while True:
+def _values(text: IO[str], file: Path, wrapped: bool) -> Iterator[Parsed]:
+    """Rows that span lines. After a syntax error the next row can't be found, so those are never skipped."""
+    buffer, at, line = "", 0, 1
+    expected = "{" if wrapped else "row"  # or, within an array, "item" or ","
+    while True:
+        if len(buffer) - at <= MAX_ROW_CHARACTERS and (more := text.read(2 * MAX_ROW_CHARACTERS)):
+            buffer, at = buffer[at:] + more, 0  # so that it holds any row that isn't too long
+        start, mark = (found.start(), found[0]) if (found := _VISIBLE.search(buffer, at)) else (len(buffer), "")
+        line, at = line + buffer.count("\n", at, start), start + 1
+        if not mark and expected == "row" and not text.read(1):
+            return
+        if expected == "{":
+            at, expected = buffer.index("[", start) + 1, "item"
+        elif mark == "]" and expected in ("item", ","):
+            expected, wrapped = "}" if wrapped else "row", False
+        elif expected in (",", "}"):
+            if mark != expected:
+                raise InputError(f"{file}, line {line}: {_MISSING[expected] if mark else _MISSING['']}")
+            expected = "item" if mark == "," else "row"
+        elif mark == "[" and expected == "row" and not _CONVERSATION.match(buffer, start):
+            expected = "item"
+        else:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-                break
-            except RecursionError:
-                raise self._error(TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
-                if may_go_on and len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
-                    raise self._error(TOO_LARGE) from None
-                if not (may_go_on and self._read_more()):
-                    self._advance(error.pos)
-                    raise self._error(f"not valid JSON: {error.msg.removesuffix(' at')}") from None
-            except (BadRow, ValueError) as error:
-                raise self._error(str(error)) from None
-        if end - self._at > MAX_ROW_CHARACTERS:
-            raise self._error(TOO_LARGE)
-        parsed = self._line, _checked(value, self._buffer[self._at : end])
-        self._advance(end)
-        return parsed
-
-    def _peek(self) -> str:
-        while not (found := _VISIBLE.search(self._buffer, self._at)):
-            self._advance(len(self._buffer))
-            if not self._read_more():
-                return ""
-        self._advance(found.start())
-        return found[0]
-
-    def _ahead(self) -> str:
-        if len(self._buffer) - self._at < 200:
-            self._read_more()
-        return self._buffer[self._at : self._at + 200]
-
-    def _advance(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
-
-    def _error(self, cause: str) -> InputError:
-        return InputError(f"{self._file}, line {self._line}: {cause}")
+                value, at = _DECODER.raw_decode(buffer, start)
+            except (BadRow, ValueError, RecursionError) as error:
+                at = len(buffer) if "Unterminated" in str(error) else getattr(error, "pos", start)
+                if at - start <= MAX_ROW_CHARACTERS:
+                    line += buffer.count("\n", start, getattr(error, "pos", start))
+                    raise InputError(f"{file}, line {line}: {_cause(error)}") from None
+            if at - start > MAX_ROW_CHARACTERS:
+                raise InputError(f"{file}, line {line}: {TOO_LARGE}")
+            yield line, _checked(value, buffer[start:at])
+            expected = "," if expected == "item" else "row"
+        line += buffer.count("\n", start, at)

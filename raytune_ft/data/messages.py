@@ -9,8 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from raytune_ft.data.columns import BadRow, plain_name
-from raytune_ft.data.json_files import Number, is_too_deep
-from raytune_ft.data.text_files import TOO_DEEP
+from raytune_ft.data.json_files import TOO_DEEP, Number, is_too_deep
 
 Message = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,12 +41,11 @@ class Row:
 
 def read_rows(sources: Sequence[Source]) -> Iterator[Row]:
     """Each row once, as the file has it. A row that can't be parsed is an error."""
-    for source in sources:
-        for row in rows_and_faults(source):
-            if isinstance(row.fault, BadRow):
-                raise InputError(f"{row.where}: {row.fault}")
-            if not row.fault:
-                yield row
+    for row in chain.from_iterable(map(rows_and_faults, sources)):
+        if isinstance(row.fault, BadRow):
+            raise InputError(f"{row.where}: {row.fault}")
+        if not row.fault:
+            yield row
 
 
 def rows_and_faults(source: Source, text_rows: str = "line") -> Iterator[Row]:

@@ -1,9 +1,9 @@
 """Lines of a text file, however it was compressed, encoded or ended."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -16,9 +16,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import BadRow, Dropped
 
 MAX_ROW_CHARACTERS = 16_000_000
-MAX_NESTING = 64
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
-TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
 # What every format's reader yields: a line number, and the row there or why it is left out.
 Parsed = tuple[int, dict[str, Any] | BadRow | Dropped]
@@ -26,13 +24,6 @@ Parsed = tuple[int, dict[str, Any] | BadRow | Dropped]
 _DOCUMENT_CHARACTERS = 100_000
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_TEXT = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
     b"PK\x03\x04": "is a zip archive or a spreadsheet; unpack it, or save it as CSV",
@@ -45,29 +36,17 @@ def open_text(file: Path, encoding: str | None) -> Iterator[IO[str]]:
     """Bytes that don't decode are kept as surrogates, so that `decoding_fault` can name their line."""
     try:
         with file.open("rb") as raw:
-            magic = raw.peek(8)
-            opener = next((opener for start, opener in _OPENERS.items() if re.match(start, magic)), None)
-            stream = opener(raw) if opener else raw
-            head = stream.read(256)
+            stream = next((opener(raw) for magic, opener in _OPENERS.items() if re.match(magic, raw.peek(8))), raw)
+            head = stream.read(32)
             stream.seek(0)
             for start, cause in _NOT_TEXT.items():
                 if head.startswith(start):
                     raise InputError(f"{file} {cause}")
-            with io.TextIOWrapper(stream, _encoding_of(head, encoding), errors="surrogateescape") as text:
-                yield text
+            found = json.detect_encoding(head)  # of any Unicode text. A byte-order mark outweighs the setting.
+            encoding = found if found in ("utf-8-sig", "utf-16", "utf-32") else encoding or found
+            yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{file} can't be read: {error}") from error
-
-
-def _encoding_of(head: bytes, chosen: str | None) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if chosen:
-        return chosen
-    if head.count(0) > len(head) // 8:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return "utf-8"
 
 
 def lines_of(text: IO[str], file: Path) -> Iterator[str]:
