@@ -13,6 +13,7 @@ from typing import get_args
 
 import torch
 
+from raytune_ft.algorithms.dpo import DpoStage
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prepare import prepare
 from raytune_ft.data.rendering_settings import Rendering
@@ -22,28 +23,27 @@ from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData
 from raytune_ft.evaluation.agreement import Answered, agreement, answer_logprobs
 from raytune_ft.evaluation.likelihood import IGNORED, padded
-from raytune_ft.evaluation.verification import Verification
+from raytune_ft.export.gguf.conversion import Conversion
+from raytune_ft.export.gguf.kinds import Kind
+from raytune_ft.export.prompting import trial_prompts
+from raytune_ft.export.stage import ExportStage
+from raytune_ft.export.verification import Verification
+from raytune_ft.export.work import Export
 from raytune_ft.models.devices import Device
-from raytune_ft.models.gguf.conversion import Conversion
-from raytune_ft.models.gguf.kinds import Kind
 from raytune_ft.models.identity import pin
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.lora import add_adapter
 from raytune_ft.models.merging import merge_to_folder
 from raytune_ft.models.rounding import kept_by_dtype
-from raytune_ft.models.settings import Lora, ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline.scoring import score_on_data
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.speed.checks import undisturbed
 from raytune_ft.speed.head import token_logprobs
 from raytune_ft.speed.sharing import share_prefixes
-from raytune_ft.stages.base import StageContext, StageTask
-from raytune_ft.stages.dpo import DpoStage
-from raytune_ft.stages.export import ExportStage
-from raytune_ft.stages.exporting.prompting import trial_prompts
-from raytune_ft.stages.exporting.work import Export
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stage.base import StageContext, StageTask
+from raytune_ft.stage.folder import StageFolder
+from raytune_ft.stage.model_settings import Lora, ModelSpec
 
 MODEL = ModelSpec(path="HuggingFaceTB/SmolLM2-135M-Instruct")
 CPU = Device("cpu")

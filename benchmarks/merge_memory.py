@@ -17,7 +17,7 @@ from raytune_ft.models.identity import pin
 from raytune_ft.models.loading import empty_model
 from raytune_ft.models.lora import add_adapter
 from raytune_ft.models.merging import merge_to_folder
-from raytune_ft.models.settings import Lora, ModelSpec
+from raytune_ft.stage.model_settings import Lora, ModelSpec
 
 
 def resident_bytes(field: str) -> int:

@@ -14,7 +14,7 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval, EnvSpec
-from raytune_ft.evaluation.driving import drive
+from raytune_ft.evaluation.episodes import drive
 from raytune_ft.rewards.service import Scorers, as_text, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 
@@ -96,7 +96,7 @@ def _our_orpo(model: Any, tokenizer: Any, rows: list[dict], settings: dict[str, 
     from transformers import TrainingArguments
 
     from raytune_ft.evaluation.pairs import answer_logprobs, orpo_terms, pair_batch
-    from raytune_ft.stages.training.loss_trainer import LossTrainer
+    from raytune_ft.training.loss_trainer import LossTrainer
 
     def terms(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         found = orpo_terms(*answer_logprobs(model, batch), lambda_or=1.0)

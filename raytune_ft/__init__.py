@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.envs.interface import Environment, Turn
-from raytune_ft.stages.base import Stage, StageContext
+from raytune_ft.stage.base import Stage, StageContext
 
 if TYPE_CHECKING:
     from raytune_ft.speed.checks import FastPath

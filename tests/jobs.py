@@ -5,19 +5,19 @@ import os
 import tempfile
 from unittest import mock
 
+from raytune_ft.config.document import to_yaml
+from raytune_ft.config.job import load_job
 from raytune_ft.core.files import read_rows
 from raytune_ft.core.plugins import Parcel
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.service import Simulators
 from raytune_ft.models import identity
-from raytune_ft.pipeline.document import to_yaml
 from raytune_ft.pipeline.inputs import Inputs
-from raytune_ft.pipeline.job import load_job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
-from raytune_ft.pipeline.workplace import Workplace
+from raytune_ft.pipeline.working_directory import Workplace
 from raytune_ft.rewards.service import Scorers
-from raytune_ft.stages.base import StageContext
+from raytune_ft.stage.base import StageContext
 
 
 def write_rows(file, rows):

@@ -12,12 +12,12 @@ import pytest
 from jsonschema import Draft7Validator
 from markdown_it import MarkdownIt
 
+from raytune_ft.config.document import Document
+from raytune_ft.config.job import Job
+from raytune_ft.config.kinds import KINDS
+from raytune_ft.config.schema import job_schema
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.sources import Source
-from raytune_ft.pipeline.document import Document
-from raytune_ft.pipeline.job import Job
-from raytune_ft.pipeline.schema import job_schema
-from raytune_ft.stages.kinds import KINDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "data/README.md", *ROOT.glob("clusters/*.md")]

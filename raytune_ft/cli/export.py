@@ -9,7 +9,7 @@ from raytune_ft.cli.jobs import AsJson
 from raytune_ft.cli.models import FromStage, LlamaCpp, Model, TrustCode, find_pinned, model_of_stage, source_as_trained
 from raytune_ft.cli.output import chatter_to, err, out, print_json, say, warn
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.core.remote import is_uri
+from raytune_ft.storage.remote import is_uri
 
 
 def export(
@@ -34,10 +34,10 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a model merged and as GGUF, and verify that both answer as it does."""
+    from raytune_ft.config.document import parse_arguments
+    from raytune_ft.export.stage import ExportStage
     from raytune_ft.launch.signals import StopSignals
-    from raytune_ft.pipeline.document import parse_arguments
-    from raytune_ft.stages.export import ExportStage
-    from raytune_ft.stages.failures import explain
+    from raytune_ft.stage.failures import explain
 
     given = {"gguf": gguf, "dtype": dtype, "qlora_base": qlora_base, "verify": verify, "verify_prompts": verify_prompts}
     given_push = None if push is None else {"repo": push, "private": not public}
@@ -50,8 +50,8 @@ def export(
     name = Path(model.partition("?")[0] if is_uri(model) else model).resolve().name
     destination = _new_folder(Path(folder or Path("exports") / name))
     with StopSignals().caught(), chatter_to(None):
+        from raytune_ft.export.work import Export
         from raytune_ft.models.devices import Device
-        from raytune_ft.stages.exporting.work import Export
 
         def show_phase(phase: str) -> None:
             err.print(phase[0].upper() + phase[1:], style="dim")

@@ -10,7 +10,7 @@ from raytune_ft.cli import output
 from raytune_ft.cli.output import chatter_to, print_json, say, warn
 
 if TYPE_CHECKING:
-    from raytune_ft.pipeline.document import Document
+    from raytune_ft.config.document import Document
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[PATH=VALUE]...", help="Such as lora.r=32.")]
@@ -30,7 +30,7 @@ def run(
     cluster: Cluster = None,
 ) -> None:
     """Run the stages of a job that are not yet done."""
-    from raytune_ft.pipeline.job import Job
+    from raytune_ft.config.job import Job
 
     if cluster and _is_elsewhere(cluster):
         from raytune_ft.cli.submit import submit
@@ -65,7 +65,7 @@ def sweep(job_file: JobFile, overrides: Overrides = None, out: OutFolder = None,
 
 def check(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False, cluster: Cluster = None) -> None:
     """Validate a job and its data, and show what would be trained on. Starts no Ray and loads no weights."""
-    from raytune_ft.pipeline.job import Job
+    from raytune_ft.config.job import Job
     from raytune_ft.pipeline.sweep.plan import SweepPlan
 
     document = _read(job_file, overrides, cluster)
@@ -96,15 +96,15 @@ def status(
 
 
 def _is_elsewhere(cluster: Path) -> bool:
-    from raytune_ft.launch.profile import read_profile
+    from raytune_ft.config.profile import read_profile
 
     return not read_profile(cluster).is_local
 
 
 def _read(job_file: Path, overrides: list[str] | None, cluster: Path | None) -> "Document":
     """A local profile also sets this process's environment, from which the run takes its Ray and its storage."""
-    from raytune_ft.launch.profile import LOCAL, read_job_on
-    from raytune_ft.pipeline.job import read_job
+    from raytune_ft.config.job import read_job
+    from raytune_ft.config.profile import LOCAL, read_job_on
 
     if cluster is None:
         return read_job(job_file, overrides or ())
@@ -116,7 +116,7 @@ def _read(job_file: Path, overrides: list[str] | None, cluster: Path | None) -> 
 
 def _show_end(status: dict[str, Any]) -> None:
     from raytune_ft.cli.tables import short_path
-    from raytune_ft.core.remote import below
+    from raytune_ft.storage.remote import below
 
     _show(status)
     say(output.out, "report", "dim", short_path(below(status["folder"], "report.html")))

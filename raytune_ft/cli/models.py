@@ -11,7 +11,7 @@ import typer
 from raytune_ft.cli.jobs import AsJson
 from raytune_ft.cli.output import chatter_to, err, harmless, out, print_json, say
 from raytune_ft.core.errors import InputError
-from raytune_ft.core.remote import is_uri
+from raytune_ft.storage.remote import is_uri
 
 Model = Annotated[str, typer.Argument(help="A hub name, a model or adapter folder, or a run's folder or URI.")]
 AnyModel = Annotated[
@@ -137,8 +137,8 @@ def model_folder(model: str) -> Path | None:
 
 def source_as_trained(trained: Path | None, data: str, settings: list[str]) -> Any:
     """The file, read as the stages of the model in `trained` read theirs, but for what `settings` say."""
+    from raytune_ft.config.document import parse_arguments
     from raytune_ft.data.sources import Source
-    from raytune_ft.pipeline.document import parse_arguments
     from raytune_ft.pipeline.history import reading_as_trained
 
     reading = reading_as_trained(trained, parse_arguments(Source, "--data", {"path": data}, settings))
@@ -158,8 +158,8 @@ def episodes_as_trained(
     all_tasks: bool = False,
 ) -> Any:
     """The environment and the limits that the model in `trained` knows, under what the caller gives."""
+    from raytune_ft.config.document import parse_arguments
     from raytune_ft.envs.settings import EnvEval, EnvSpec
-    from raytune_ft.pipeline.document import parse_arguments
     from raytune_ft.pipeline.history import env_as_trained
 
     which = dict(setting.split("=", 1) for setting in settings if setting.startswith("id="))  # of Gymnasium's
@@ -184,7 +184,7 @@ def answering(model: str, endpoint: str | None, llama_cpp: Path | None, trust_re
         with chatter_to(None):
             yield EndpointAnswerer(endpoint, model)
     elif is_gguf(model):
-        from raytune_ft.evaluation.served import gguf_answerer
+        from raytune_ft.export.served import gguf_answerer
 
         # With signals caught, the server is ended along with the command.
         file = _gguf_file(model)
@@ -201,7 +201,7 @@ def answering(model: str, endpoint: str | None, llama_cpp: Path | None, trust_re
 def _in_env(answerer: AbstractContextManager[Any], asked: Any) -> dict[str, Any]:
     from raytune_ft.core.pools import InProcessPool
     from raytune_ft.envs.service import Simulators
-    from raytune_ft.evaluation.driving import drive, policy_of
+    from raytune_ft.evaluation.episodes import drive, policy_of
 
     with answerer as answer:
         return drive(policy_of(answer, asked), InProcessPool(Simulators), asked)
@@ -212,7 +212,7 @@ def _on_data(model: str, source: Any, tokenizer: str | None, llama_cpp: Path | N
 
     sources = [source]
     if is_gguf(model):
-        from raytune_ft.evaluation.served import score_gguf
+        from raytune_ft.export.served import score_gguf
 
         tokenizer_of = find_pinned(tokenizer, trust) if tokenizer else None
         with StopSignals().caught(), chatter_to(None):

@@ -16,7 +16,7 @@ from raytune_ft.cli.sweep_view import trial_line, trials_table
 from raytune_ft.cli.tables import duration
 from raytune_ft.launch.placement import Placement
 from raytune_ft.launch.session import Watcher
-from raytune_ft.stages.base import StageTask
+from raytune_ft.stage.base import StageTask
 
 _SECONDS_BETWEEN_LINES = 20
 

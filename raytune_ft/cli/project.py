@@ -61,8 +61,8 @@ def _init_starters(folder: Path) -> None:
 
 
 def _init_for_data(folder: Path, data: str, model: str, kind: str | None, settings: list[str]) -> None:
+    from raytune_ft.config.document import parse_arguments
     from raytune_ft.data.sources import Source
-    from raytune_ft.pipeline.document import parse_arguments
     from raytune_ft.pipeline.starters import schema_file, write_new
     from raytune_ft.pipeline.store import find_model
 
@@ -110,7 +110,7 @@ def _say_next(*steps: tuple[list[str], str]) -> None:
 
 def schema() -> None:
     """Print the JSON Schema of the job file, for an editor."""
-    from raytune_ft.pipeline.schema import job_schema
+    from raytune_ft.config.schema import job_schema
 
     print_json(job_schema())
 
@@ -161,9 +161,9 @@ def clean(
     as_json: AsJson = False,
 ) -> None:
     """List the results that changed settings have superseded, and with --yes remove them."""
-    from raytune_ft.core.remote import is_uri
     from raytune_ft.pipeline.cleaning import old_results, remove_superseded
     from raytune_ft.pipeline.store import RunStore
+    from raytune_ft.storage.remote import is_uri
 
     if is_uri(folder):
         raise InputError("clean works on a folder, not on object storage")

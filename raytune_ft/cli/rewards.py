@@ -16,8 +16,8 @@ from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.pools import InProcessPool
 
 if TYPE_CHECKING:
+    from raytune_ft.algorithms.grpo import GrpoStage
     from raytune_ft.rewards.audit import Audit
-    from raytune_ft.stages.grpo import GrpoStage
 
 app = typer.Typer(help="Try rewards out, without training.", no_args_is_help=True)
 
@@ -34,10 +34,10 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Print one raw score for each row; null where the reward does not apply."""
+    from raytune_ft.config.document import parse_arguments
     from raytune_ft.data.rows import read_rows
     from raytune_ft.data.sources import as_sources
     from raytune_ft.envs.settings import EnvSpec
-    from raytune_ft.pipeline.document import parse_arguments
     from raytune_ft.rewards.service import Scorers, as_text, row_checker, score_groups
     from raytune_ft.rewards.settings import RewardSpec
 
@@ -75,8 +75,8 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Score lazy and gaming answers beside good ones. Exits 1 where one of them wins or ties."""
-    from raytune_ft.pipeline.job import load_job
-    from raytune_ft.stages.grpo import GrpoStage
+    from raytune_ft.algorithms.grpo import GrpoStage
+    from raytune_ft.config.job import load_job
 
     job = load_job(job_file, overrides or ())
     stages = {name: each for name, each in job.stages.items() if isinstance(each, GrpoStage)}
@@ -100,7 +100,7 @@ def _audit(stage: "GrpoStage", seed: int, good: str | None, count: int | None) -
     from raytune_ft.data.rows import read_rows
     from raytune_ft.data.sources import as_sources
     from raytune_ft.rewards.service import Scorers
-    from raytune_ft.stages.reinforcing.checking import audit_stage
+    from raytune_ft.rl.checking import audit_stage
 
     if good and stage.whole_episodes:
         raise InputError("--good holds single answers; whole episodes are compared with the scripted driver's")

@@ -73,7 +73,7 @@ def play(
     """Drive one episode, and save a picture or an animation of it."""
     from raytune_ft.core.pools import InProcessPool
     from raytune_ft.envs.service import Simulators
-    from raytune_ft.evaluation.driving import drive_once, policy_of
+    from raytune_ft.evaluation.episodes import drive_once, policy_of
 
     if (model is None) == (driver is None):
         raise InputError("give either a MODEL or --driver NAME")

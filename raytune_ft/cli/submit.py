@@ -17,10 +17,10 @@ from raytune_ft.cli.output import err, harmless, out, say
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
+    from raytune_ft.config.document import Document
+    from raytune_ft.config.profile import ClusterProfile
     from raytune_ft.launch.jobs_server import JobsServer, News
-    from raytune_ft.launch.profile import ClusterProfile
     from raytune_ft.launch.submission import Order
-    from raytune_ft.pipeline.document import Document
 
 _LOG_COLUMNS = 120
 
@@ -40,7 +40,7 @@ def submit(
     stop: Annotated[bool, typer.Option("--stop", help="Stop such a job, once it has a checkpoint.")] = False,
 ) -> None:
     """Run or sweep a job on a Ray cluster, through its Jobs server."""
-    from raytune_ft.launch.profile import read_job_on, read_profile
+    from raytune_ft.config.profile import read_job_on, read_profile
     from raytune_ft.launch.submission import Order
 
     if detach + attach + stop > 1:
@@ -88,8 +88,8 @@ def _send(profile: ClusterProfile, document: Document, order: Order, cluster: Pa
 
 
 def _return_to(job: str, overrides: list[str], profile: ClusterProfile, cluster: Path, *, stop: bool) -> None:
+    from raytune_ft.config.job import read_job
     from raytune_ft.launch.jobs_server import JobsServer
-    from raytune_ft.pipeline.job import read_job
 
     server = JobsServer(profile.address)
     job_id = server.find(str(read_job(job, overrides).values["name"]) if Path(job).is_file() else job)

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from raytune_ft.cli.output import harmless, out, say
 from raytune_ft.cli.tables import STATE_STYLES, new_table, short_path, show
-from raytune_ft.core.remote import below
 from raytune_ft.report.words import duration, last_rung, setting, short_names, sweep_verdict, trial_figure
+from raytune_ft.storage.remote import below
 
 
 def trials_table(sweep: Mapping[str, Any], title: str | None = None) -> Table:

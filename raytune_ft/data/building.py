@@ -19,8 +19,8 @@ from raytune_ft.data.report import Report, Sample
 from raytune_ft.data.selection import Indices, generator, repeated
 from raytune_ft.data.shapes import Kind
 from raytune_ft.data.split import IN_VALIDATION, TRAINED_BEFORE, Split, trained_hashes
-from raytune_ft.data.trained_prompts import add_trained_prompts
 from raytune_ft.data.writing import Packer, Totals, samples_of, write_examples
+from raytune_ft.stage.trained_prompts import add_trained_prompts
 
 TRAIN, VALIDATION = "train.arrow", "validation.arrow"
 HELD_OUT_ROWS = "held_out.jsonl"

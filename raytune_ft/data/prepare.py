@@ -24,7 +24,7 @@ from raytune_ft.data.rows import interpreted, rows_and_faults
 from raytune_ft.data.shapes import Kind, kind_of
 from raytune_ft.data.sources import Source, existing_files, fingerprint
 from raytune_ft.data.split import Split
-from raytune_ft.data.trained_prompts import Hashes, read_trained_prompts
+from raytune_ft.stage.trained_prompts import Hashes, read_trained_prompts
 
 __all__ = ["Kind", "Prepared", "detect_kind", "prepare"]
 

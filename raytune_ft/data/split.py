@@ -10,7 +10,7 @@ from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.intake import Intake
 from raytune_ft.data.selection import generator
-from raytune_ft.data.trained_prompts import Hashes
+from raytune_ft.stage.trained_prompts import Hashes
 
 Mask = NDArray[np.bool_]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raytune_ft.models.gguf.server import LlamaServer
+from raytune_ft.export.gguf.server import LlamaServer
 
 _NEAR_TIE = 0.1  # in log-probability: the choice between two tokens this close is down to rounding
 _LIKELIEST = 40

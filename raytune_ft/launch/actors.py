@@ -9,12 +9,12 @@ from typing import Any
 
 import ray
 
+from raytune_ft.config.job import Resources
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.plugins import Parcel
 from raytune_ft.core.pools import Pool
 from raytune_ft.envs.service import Simulators
 from raytune_ft.launch.placement import Placement
-from raytune_ft.pipeline.job import Resources
 from raytune_ft.rewards.service import Scorers
 
 logger = logging.getLogger(__name__)

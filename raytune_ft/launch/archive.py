@@ -5,12 +5,12 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from raytune_ft.config.document import Document, to_yaml
 from raytune_ft.core.credentials import is_credential
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import masked
 from raytune_ft.launch.job_files import Files, JobFiles, all_files, included_files, spells_out_secrets
-from raytune_ft.models.origin import installed_version
-from raytune_ft.pipeline.document import Document, to_yaml
+from raytune_ft.stage.origin import installed_version
 
 UPLOAD_LIMIT = 100 << 20  # of Ray's Jobs server, which has no setting for it
 _PACKAGE = Path(__file__).parents[1]

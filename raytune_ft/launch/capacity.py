@@ -16,9 +16,9 @@ from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
+from raytune_ft.config.job import Resources
 from raytune_ft.core.errors import InputError
 from raytune_ft.launch.placement import Nodes, Placement, least_share, place, room_in, share_in_words
-from raytune_ft.pipeline.job import Resources
 
 Share = Mapping[str, float]  # Ray's resources for one worker or actor
 _POLL_SECONDS = 0.5

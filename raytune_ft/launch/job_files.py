@@ -13,6 +13,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from raytune_ft.config.document import Document, Keys
+from raytune_ft.config.job import Job, override
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
@@ -21,10 +23,8 @@ from raytune_ft.core.secrets import references
 from raytune_ft.data.sources import Source
 from raytune_ft.launch.variables import STAND_IN
 from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, model_files
-from raytune_ft.models.origin import ORIGIN_FILE, read_origin
-from raytune_ft.models.settings import ModelSpec
-from raytune_ft.pipeline.document import Document, Keys
-from raytune_ft.pipeline.job import Job, override
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
 
 Files = dict[Path, Path | bytes]  # where each belongs, and the file to read or its content
 _PROGRAMS = ("llama_cpp", "converter")  # installed on the nodes

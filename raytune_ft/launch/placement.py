@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from raytune_ft.config.job import Resources
 from raytune_ft.core.errors import InputError
-from raytune_ft.pipeline.job import Resources
 
 Nodes = Sequence[Mapping[str, float]]  # each living node's Ray resources
 _CPUS_BESIDE_A_GPU = 4

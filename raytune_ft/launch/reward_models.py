@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from raytune_ft.algorithms.grpo import GrpoStage
+from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.pools import Pool
 from raytune_ft.core.working_dir import on_this_node
 from raytune_ft.launch.placement import Nodes, Placement
 from raytune_ft.models.identity import pin
-from raytune_ft.models.settings import ModelSpec
-from raytune_ft.pipeline.job import Job
 from raytune_ft.rewards.base import Group
 from raytune_ft.rewards.reward_model import RewardModel
 from raytune_ft.rewards.service import Scorers, Scoring
 from raytune_ft.rewards.settings import RewardSpec
-from raytune_ft.stages.grpo import GrpoStage
+from raytune_ft.stage.model_settings import ModelSpec
 
 if TYPE_CHECKING:
     from raytune_ft.launch.actors import Pools

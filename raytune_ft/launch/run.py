@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.launch.session import Session, Watcher
-from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
-from raytune_ft.stages.base import StageTask
+from raytune_ft.stage.base import StageTask
 
 
 def run_job(job: Job, store: RunStore, only: str | None = None, watcher: Watcher | None = None) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.launch.variables import needed_variables, spelled_out_secrets
-from raytune_ft.pipeline.job import Job
 
 _FOR_EVERY_PROCESS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",

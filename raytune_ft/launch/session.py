@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytune_ft.config.job import Job
 from raytune_ft.core.masking import MaskingFormatter
 from raytune_ft.launch.page import renew_page
 from raytune_ft.launch.placement import Placement
 from raytune_ft.launch.runtime import Runtime
 from raytune_ft.launch.signals import StopSignals
-from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.stages.base import Stage, StageTask
+from raytune_ft.stage.base import Stage, StageTask
 
 if TYPE_CHECKING:
     from raytune_ft.launch.worker import Crew

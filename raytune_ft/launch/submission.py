@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from raytune_ft.config.document import Document
+from raytune_ft.config.job import Job
+from raytune_ft.config.profile import ClusterProfile
 from raytune_ft.core.credentials import is_secret_variable
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.network import is_encrypted_or_local
-from raytune_ft.core.remote import locate
 from raytune_ft.launch.archive import write_archive
 from raytune_ft.launch.job_files import find_files, swept_jobs
-from raytune_ft.launch.profile import ClusterProfile
 from raytune_ft.launch.variables import needed_variables, referenced_variables, set_among, spelled_out_secrets
-from raytune_ft.pipeline.document import Document
-from raytune_ft.pipeline.job import Job
+from raytune_ft.storage.remote import locate
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,21 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from raytune_ft.config.job import Job
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import write_whole
-from raytune_ft.evaluation.figures import Part
+from raytune_ft.evaluation.metrics import Part
 from raytune_ft.launch.session import Session, Watcher
-from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.sweep import judging
 from raytune_ft.pipeline.sweep.ledger import Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
-from raytune_ft.stages.base import Stage, StageTask
-from raytune_ft.stages.fresh_driving import FreshDriving
-from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stage.base import Stage, StageTask
+from raytune_ft.training.fresh_episodes import FreshDriving
+from raytune_ft.training.stage import TrainingStage
 
 Run = Callable[[Stage, StageTask], dict[str, Any]]
 

@@ -20,12 +20,12 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 from raytune_ft.core.files import NO_ROOM
-from raytune_ft.core.mirror import Paced
 from raytune_ft.launch.worker import Attempt, Crew
 from raytune_ft.pipeline.inputs import Inputs
 from raytune_ft.pipeline.store import RunStore, TakenOver
-from raytune_ft.stages.base import Stage, StageTask
-from raytune_ft.stages.failures import MEMORY_ADVICE, explain
+from raytune_ft.stage.base import Stage, StageTask
+from raytune_ft.stage.failures import MEMORY_ADVICE, explain
+from raytune_ft.storage.mirror import Paced
 
 logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2

@@ -16,8 +16,8 @@ from raytune_ft.launch.worker import Crew
 from raytune_ft.pipeline.sweep.judging import final_value, ranking_value
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.pipeline.sweep.plan import SweepPlan
-from raytune_ft.stages.base import StageTask
-from raytune_ft.stages.failures import explain
+from raytune_ft.stage.base import StageTask
+from raytune_ft.stage.failures import explain
 
 
 @dataclass(frozen=True)

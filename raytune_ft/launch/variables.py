@@ -9,17 +9,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from raytune_ft.config.job import Job
 from raytune_ft.core.credentials import is_secret_variable
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import VARIABLE_PREFIX
 from raytune_ft.core.secrets import is_option, references
 from raytune_ft.data.sources import HUB, Source
+from raytune_ft.export.stage import ExportStage
 from raytune_ft.models.identity import adapter_base
-from raytune_ft.models.settings import ModelSpec
-from raytune_ft.pipeline.job import Job
 from raytune_ft.rewards.settings import RewardSpec
-from raytune_ft.stages.export import ExportStage
-from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.training.stage import TrainingStage
 
 STAND_IN = "on-the/cluster"  # passes for a hub name, so that a job can be checked without what only the nodes have
 _TRACKERS = {"wandb": "WANDB_", "mlflow": "MLFLOW_", "comet_ml": "COMET_"}

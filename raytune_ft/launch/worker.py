@@ -15,18 +15,18 @@ from ray.train.collective import barrier
 from ray.util.placement_group import PlacementGroup
 
 from raytune_ft.core.errors import InputError, Interrupted
-from raytune_ft.core.mirror import Paced
 from raytune_ft.launch import nodes
 from raytune_ft.launch.actors import Pools
-from raytune_ft.launch.mailbox import Mailbox
+from raytune_ft.launch.control_channel import Mailbox
 from raytune_ft.launch.placement import Placement
 from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.pipeline.workplace import Workplace
+from raytune_ft.pipeline.working_directory import Workplace
 from raytune_ft.speed.imports import import_training_libraries
-from raytune_ft.stages.base import StageContext, StageTask
-from raytune_ft.stages.failures import explain, is_lost_peer
-from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stage.base import StageContext, StageTask
+from raytune_ft.stage.failures import explain, is_lost_peer
+from raytune_ft.storage.mirror import Paced
+from raytune_ft.training.stage import TrainingStage
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_config, pin
 from raytune_ft.models.loading import load_weights, weights_dtype
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config, read_tokenizer
+from raytune_ft.stage.model_settings import ModelSpec
 
 Encoded = dict[str, list[int]]
 

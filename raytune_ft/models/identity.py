@@ -7,8 +7,8 @@ from raytune_ft.core import commits
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json
-from raytune_ft.models.origin import read_origin
-from raytune_ft.models.settings import ModelSpec
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import read_origin
 
 ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}

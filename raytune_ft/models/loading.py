@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base
-from raytune_ft.models.origin import read_origin
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import read_origin
 
 
 def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False, place: torch.device | None = None) -> Any:

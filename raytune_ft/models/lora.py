@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.models.loading import has_mamba_layers
-from raytune_ft.models.settings import Lora
+from raytune_ft.stage.model_settings import Lora
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 

@@ -10,7 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from raytune_ft.models.lora import adapter_size
-from raytune_ft.models.settings import Lora
+from raytune_ft.stage.model_settings import Lora
 
 _NF4_BYTES = 0.52  # four bits, and the scales of their blocks
 _RUNTIME_BYTES = {"cpu": 1.0e9, "mps": 1.0e9, "cuda": 0.8e9}  # the libraries, or the CUDA context

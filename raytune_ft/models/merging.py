@@ -20,10 +20,10 @@ from raytune_ft.core.files import read_json, whole_folder, write_json
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base, adapter_config, config_file
 from raytune_ft.models.loading import empty_model, kept_exact, weights_dtype
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_config
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.models.weights import Weights, model_file, write_weights
+from raytune_ft.stage.model_settings import ModelSpec
 
 QloraBase = Literal["dequantized", "original"]
 

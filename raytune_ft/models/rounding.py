@@ -10,9 +10,9 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.models.identity import adapter_base
 from raytune_ft.models.loading import empty_model
 from raytune_ft.models.merging import lora_changes
-from raytune_ft.models.origin import read_origin, start_of
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.weights import Weights
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import read_origin, start_of
 
 LEAST_KEPT = 0.9
 DTYPES = ("bfloat16", "float16", "float32")  # each has more digits than the last

@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models.identity import adapter_base, config_file
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.turns import answer_end_ids
+from raytune_ft.stage.model_settings import ModelSpec
 
 
 def load_config(spec: ModelSpec) -> Any:

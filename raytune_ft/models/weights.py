@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json, write_json
-from raytune_ft.models.settings import ModelSpec
+from raytune_ft.stage.model_settings import ModelSpec
 
 SHARD_BYTES = 5 * 10**9
 _HEADER_BYTES_PER_TENSOR = 160  # beside its name: its type, shape and offsets

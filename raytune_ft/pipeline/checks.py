@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import VARIABLE_PREFIX
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.core.secrets import is_option, references
 from raytune_ft.envs.service import Simulators
 from raytune_ft.models.devices import Device
-from raytune_ft.pipeline.job import Job
 from raytune_ft.rewards.service import Scorers
-from raytune_ft.stages.base import Stage, StageContext, StageTask
-from raytune_ft.stages.training.idle_settings import IdleSetting
+from raytune_ft.stage.base import Stage, StageContext, StageTask
+from raytune_ft.training.idle_settings import IdleSetting
 
 
 def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = True) -> dict[str, dict[str, Any]]:

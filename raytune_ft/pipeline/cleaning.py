@@ -9,11 +9,11 @@ from pathlib import Path
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.models.identity import ADAPTER_CONFIG
-from raytune_ft.models.origin import ORIGIN_FILE
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.pipeline.time_limits import continuation_key
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stage.folder import StageFolder
+from raytune_ft.stage.origin import ORIGIN_FILE
 
 _KEY = re.compile(r"(?<![0-9a-f])[0-9a-f]{16}(?![0-9a-f])")
 _HALF_REMOVED = ".removed"

@@ -14,7 +14,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.core.extras import EXTRAS, install_command, is_installed
 from raytune_ft.core.files import cache_folder
 from raytune_ft.core.plugins import describe_failure
-from raytune_ft.models.gguf.tools import find_tool
+from raytune_ft.export.gguf.tools import find_tool
 from raytune_ft.rewards.sandbox import require_sandbox
 
 _SHOWN = ("torch", "transformers", "trl", "peft", "datasets", "accelerate", "bitsandbytes", "ray")

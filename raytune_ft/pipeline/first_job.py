@@ -15,8 +15,8 @@ from raytune_ft.data.prepare import detect_kind
 from raytune_ft.data.shapes import Kind
 from raytune_ft.data.sources import Source, existing_files, format_of
 from raytune_ft.data.survey import Survey, checkable_answers, survey
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.starters import schema_line
+from raytune_ft.stage.model_settings import ModelSpec
 
 
 @dataclass(frozen=True)

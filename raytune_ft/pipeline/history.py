@@ -7,7 +7,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import plain_name
 from raytune_ft.data.sources import Source, format_of
 from raytune_ft.envs.settings import ANSWER_TOKENS
-from raytune_ft.models.origin import newest_first, read_origin
+from raytune_ft.stage.origin import newest_first, read_origin
 
 _WHERE_AN_ENV_RUNS = ("url", "timeout", "retries", "concurrency", "keep_open")
 _WHICH_ROWS = ("path", "repeat", "limit", "split", "subset", "revision")

@@ -17,11 +17,11 @@ from raytune_ft.core.settings import nested_values
 from raytune_ft.core.working_dir import on_this_node, working_dir_of
 from raytune_ft.data.sources import Source, data_files
 from raytune_ft.models.identity import adapter_base, model_files
-from raytune_ft.models.origin import ORIGIN_FILE, read_origin
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.stages.base import Stage, StageTask
-from raytune_ft.stages.folder import INPUTS
+from raytune_ft.stage.base import Stage, StageTask
+from raytune_ft.stage.folder import INPUTS
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
 
 Looks = list[tuple[str, int, int]]  # each file's name, size and time
 

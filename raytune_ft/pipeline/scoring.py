@@ -6,27 +6,27 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from raytune_ft.config.kinds import parse_stage
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prepare import detect_kind, prepare
 from raytune_ft.data.sources import Source
 from raytune_ft.data.split import Split
-from raytune_ft.data.trained_prompts import read_trained_prompts
 from raytune_ft.evaluation.answering import ModelAnswerer, Prompt
-from raytune_ft.evaluation.figures import means
+from raytune_ft.evaluation.metrics import means
 from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import context_length
 from raytune_ft.models.loading import load_model
-from raytune_ft.models.origin import newest_first, read_origin, start_of
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline.history import stage_that_read
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.speed.sharing import share_prefixes
-from raytune_ft.stages.kinds import parse_stage
-from raytune_ft.stages.training.schedule import micro_tokens
-from raytune_ft.stages.training.stage import TrainingStage, ValidatorParts
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import newest_first, read_origin, start_of
+from raytune_ft.stage.trained_prompts import read_trained_prompts
+from raytune_ft.training.schedule import micro_tokens
+from raytune_ft.training.stage import TrainingStage, ValidatorParts
 
 # For a model that wasn't trained on such rows here. Pairs are scored as ORPO does, which needs no reference.
 _STAGE_FOR_ROWS = {"cpt": "sft", "sft": "sft", "mcq": "mcq", "preference": "orpo"}

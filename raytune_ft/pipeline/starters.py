@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from raytune_ft.config.schema import SCHEMA_FILE, job_schema
 from raytune_ft.core.errors import InputError
-from raytune_ft.pipeline.schema import SCHEMA_FILE, job_schema
 
 _FOLDERS = ("jobs", "clusters", "data")
 

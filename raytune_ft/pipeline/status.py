@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from raytune_ft.evaluation.driving import without_replays
+from raytune_ft.evaluation.episodes import without_replays
 from raytune_ft.pipeline.format_1.faults import known_faults
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stage.folder import StageFolder
 
 _UNTIL_KNOWN: dict[str, Any] = {"steps": 0, "fast_path": None, "model": None, "log": None, "metrics": {}, "gguf": None}
 

@@ -14,20 +14,20 @@ from urllib.parse import unquote
 
 from pydantic import ValidationError
 
+from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
 from raytune_ft.core.files import read_json, whole_file, write_json, write_whole
-from raytune_ft.core.lease import LEASES, Lease, is_leased
-from raytune_ft.core.mirror import Choice, Mirror, Paced
-from raytune_ft.core.remote import Remote, StorageError, below, is_uri, locate
 from raytune_ft.core.working_dir import working_dir_of
 from raytune_ft.models.identity import ADAPTER_CONFIG
-from raytune_ft.models.origin import ORIGIN_FILE, read_origin
-from raytune_ft.models.settings import ModelSpec
-from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.sweep.ledger import Ledger
-from raytune_ft.stages import syncing
-from raytune_ft.stages.base import StageTask
-from raytune_ft.stages.folder import FORMAT, StageFolder, check_format
+from raytune_ft.stage import syncing
+from raytune_ft.stage.base import StageTask
+from raytune_ft.stage.folder import FORMAT, StageFolder, check_format
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
+from raytune_ft.storage.lease import LEASES, Lease, is_leased
+from raytune_ft.storage.mirror import Choice, Mirror, Paced
+from raytune_ft.storage.remote import Remote, StorageError, below, is_uri, locate
 
 STORAGE_ADVICE = (
     "set --out or RAYTUNE_FT_STORAGE to a folder that every node mounts, or to a URI such as s3://bucket/runs"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from raytune_ft.config.job import JOB_MODEL, Job
 from raytune_ft.core import commits, plugins
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.secrets import without_secrets
@@ -10,11 +11,10 @@ from raytune_ft.core.settings import nested_values
 from raytune_ft.models import identity
 from raytune_ft.pipeline.format_1 import keys
 from raytune_ft.pipeline.format_1.prompts import earlier_prompts
-from raytune_ft.pipeline.job import JOB_MODEL, Job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.time_limits import continued
-from raytune_ft.stages.base import Stage, StageTask
-from raytune_ft.stages.folder import FORMAT
+from raytune_ft.stage.base import Stage, StageTask
+from raytune_ft.stage.folder import FORMAT
 
 _KEY_LENGTH = 16
 _KEY_VERSION = 2  # raise it when the same settings come to give another result

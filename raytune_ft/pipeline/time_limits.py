@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from raytune_ft.core.digests import digest_of
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.stages.base import Stage, StageTask
-from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stage.base import Stage, StageTask
+from raytune_ft.training.stage import TrainingStage
 
 
 def continuation_key(key: str) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from raytune_ft.evaluation.figures import interval
+from raytune_ft.evaluation.metrics import interval
 from raytune_ft.pipeline.sweep.plan import is_maximized
 from raytune_ft.report.run import Run, StageReport
 from raytune_ft.report.words import counted, figure_name, number

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from raytune_ft.config.document import Document
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
 from raytune_ft.core.masking import masked
-from raytune_ft.pipeline.document import Document
 from raytune_ft.pipeline.status import sweep_status
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.report.logs import Series, first_and_last, read_series
-from raytune_ft.stages.folder import StageFolder, check_format
+from raytune_ft.stage.folder import StageFolder, check_format
 
 Value = TypeVar("Value")
 

@@ -12,7 +12,7 @@ from raytune_ft.report.gains import is_driven
 from raytune_ft.report.logs import Series, read_series
 from raytune_ft.report.run import Run
 from raytune_ft.report.words import figure_name, setting, short_names
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stage.folder import StageFolder
 
 Trial = dict[str, Any]
 _MOST_CURVES = 24

@@ -12,8 +12,8 @@ from raytune_ft.core.errors import InputError, RunError, did_you_mean
 from raytune_ft.core.working_dir import on_this_node
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.models import identity
-from raytune_ft.models.settings import ModelSpec
 from raytune_ft.rewards.base import Group, Reward, Row, message_text
+from raytune_ft.stage.model_settings import ModelSpec
 
 if TYPE_CHECKING:
     from raytune_ft.models.classifier import Classifier, Encoded

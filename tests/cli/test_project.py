@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 from jsonschema import validate
 
+from raytune_ft.config.document import Document
+from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError
 from raytune_ft.pipeline import doctor
-from raytune_ft.pipeline.document import Document
-from raytune_ft.pipeline.job import load_job
+from tests.algorithms.recipes import checked, documents, pairs, questions
 from tests.cli.test_commands import here
 from tests.jobs import logged, run_here, sums, write_rows
-from tests.stages.recipes import checked, documents, pairs, questions
 
 ROOT = Path(__file__).parents[2]
 

@@ -80,6 +80,6 @@ def test_users_supply_their_own_prompt():
 
 
 def test_settings_and_services_import_nothing_heavy():
-    modules = "raytune_ft.rewards.audit, raytune_ft.envs.rows, raytune_ft.evaluation.driving, raytune_ft.cli.rewards"
+    modules = "raytune_ft.rewards.audit, raytune_ft.envs.rows, raytune_ft.evaluation.episodes, raytune_ft.cli.rewards"
     heavy = "{'torch', 'numpy', 'ray', 'transformers', 'httpx', 'fastapi', 'jsonschema'}"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert not {heavy} & set(sys.modules)"], check=True)

@@ -13,14 +13,14 @@ from unittest import mock
 
 import pytest
 
+from raytune_ft.config.job import load_job, read_job
+from raytune_ft.config.profile import ClusterProfile
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import masked
 from raytune_ft.launch import archive
-from raytune_ft.launch.profile import ClusterProfile
 from raytune_ft.launch.submission import Order, prepare
 from raytune_ft.models.identity import adapter_base
-from raytune_ft.pipeline.job import load_job, read_job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.tasks import plan_tasks
@@ -103,7 +103,7 @@ def test_files_travel_from_wherever_they_lie_and_every_stage_keeps_its_key(tmp_p
     assert plugins.load(job.stages["tune"].rewards["mine"].use)([], "") == 7
     shipped = {file.name for file in (there / "files").rglob("*")}
     assert not shipped & {"optimizer.pt", "test.jsonl", "it", "private.py"}
-    assert (there / "raytune_ft/stages/training/trl_names.json").is_file()
+    assert (there / "raytune_ft/training/trl_names.json").is_file()
     assert not list((there / "raytune_ft").rglob("*.pyc"))
 
 

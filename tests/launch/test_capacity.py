@@ -12,7 +12,7 @@ import json, pathlib, sys, time, ray
 from raytune_ft.core.errors import InputError
 from raytune_ft.launch.capacity import find_room
 from raytune_ft.launch.runtime import Runtime
-from raytune_ft.pipeline.job import Resources
+from raytune_ft.config.job import Resources
 
 with Runtime(pathlib.Path("log")) as runtime:
     runtime.connect()

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
-from raytune_ft.core.remote import Remote
-from raytune_ft.pipeline.job import load_job
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore
+from raytune_ft.storage.remote import Remote
 from tests.cluster import PATIENCE, Cluster
 from tests.command import Command
 from tests.jobs import run_here, run_on_nodes, sums, write_job, write_rows

@@ -1,8 +1,8 @@
 import pytest
 
+from raytune_ft.config.job import Resources
 from raytune_ft.core.errors import InputError
 from raytune_ft.launch.placement import place
-from raytune_ft.pipeline.job import Resources
 
 LAPTOP, BOX = [{"CPU": 8}], [{"CPU": 16, "GPU": 2}]
 

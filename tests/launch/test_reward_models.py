@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
+from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.launch.placement import place
 from raytune_ft.launch.reward_models import RewardModels, RoutedScorers
-from raytune_ft.pipeline.job import load_job
 from raytune_ft.rewards.service import Scorers, score_groups
 from tests.jobs import sums, write_job, write_rows
 from tests.rewards.classifiers import save_classifier
@@ -20,7 +20,7 @@ from raytune_ft.launch.actors import Pools
 from raytune_ft.launch.placement import place
 from raytune_ft.launch.reward_models import RewardModels
 from raytune_ft.launch.runtime import Runtime
-from raytune_ft.pipeline.job import load_job
+from raytune_ft.config.job import load_job
 from raytune_ft.rewards.service import score_groups
 
 job = load_job("job.yaml")

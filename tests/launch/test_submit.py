@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from raytune_ft.config.document import to_yaml
 from raytune_ft.core.files import read_rows
-from raytune_ft.pipeline.document import to_yaml
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore
 from tests.cluster import PATIENCE, Cluster, free_port

@@ -1,7 +1,7 @@
 import pytest
 
 from raytune_ft.models.lora import is_same_adapter
-from raytune_ft.models.settings import Lora
+from raytune_ft.stage.model_settings import Lora
 from tests.tiny import tiny_model
 
 

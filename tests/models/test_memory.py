@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from raytune_ft.models.lora import adapter_size, add_adapter
 from raytune_ft.models.memory import Training, estimate_gb
-from raytune_ft.models.settings import Lora
-from tests.stages.recipes import checked, job_of
+from raytune_ft.stage.model_settings import Lora
+from tests.algorithms.recipes import checked, job_of
 from tests.tiny import tiny_model
 
 QLORA = Training(

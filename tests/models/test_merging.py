@@ -11,7 +11,7 @@ from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.lora import target_names
 from raytune_ft.models.merging import merge_to_folder
-from raytune_ft.models.settings import Lora, ModelSpec
+from raytune_ft.stage.model_settings import Lora, ModelSpec
 from tests.tiny import save_tiny, tiny_tokenizer
 
 CPU = Device("cpu")

@@ -8,9 +8,9 @@ from raytune_ft.core.files import write_json
 from raytune_ft.pipeline.cleaning import old_results, remove_superseded
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
+from tests.algorithms.recipes import stage_of
 from tests.cli.test_commands import here
 from tests.jobs import run_here, write_job
-from tests.stages.recipes import stage_of
 
 A, B, C, D, E = (digit * 16 for digit in "abcde")
 

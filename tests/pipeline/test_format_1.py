@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from raytune_ft.config.job import load_job, read_job
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_rows
 from raytune_ft.launch.run import run_job
 from raytune_ft.models import identity
 from raytune_ft.pipeline.format_1.keys import stage_key
-from raytune_ft.pipeline.job import load_job, read_job
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from raytune_ft.config.job import load_job, read_job
 from raytune_ft.core import commits, plugins
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import read_rows
 from raytune_ft.data.sources import as_sources
 from raytune_ft.launch.run import run_job
 from raytune_ft.pipeline.checks import check_stages
-from raytune_ft.pipeline.job import load_job, read_job
 from raytune_ft.pipeline.scoring import answerer_for, score_on_data
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore, find_model

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from raytune_ft.core.files import whole_folder, write_whole
-from raytune_ft.core.mirror import Mirror
-from raytune_ft.core.remote import Remote
-from raytune_ft.stages.training.checkpoints import keep_newest, newest_whole, seal
+from raytune_ft.storage.mirror import Mirror
+from raytune_ft.storage.remote import Remote
+from raytune_ft.training.checkpoints import keep_newest, newest_whole, seal
+from tests.algorithms.recipes import stage_of
 from tests.jobs import run_here, write_job
 from tests.s3 import s3_server
-from tests.stages.recipes import stage_of
 
 
 def checkpoint(folder, step):

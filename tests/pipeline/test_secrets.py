@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from raytune_ft.config.document import parse_arguments
+from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError
 from raytune_ft.envs.episodes import _make
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.launch.runtime import _for_other_nodes
 from raytune_ft.pipeline.checks import check_stages
-from raytune_ft.pipeline.document import parse_arguments
-from raytune_ft.pipeline.job import load_job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.pipeline.tasks import plan_tasks

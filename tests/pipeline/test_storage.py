@@ -7,21 +7,21 @@ from pathlib import Path
 
 import pytest
 
+from raytune_ft.config.job import load_job, read_job
+from raytune_ft.config.kinds import parse_stage
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted
-from raytune_ft.core.remote import Remote
 from raytune_ft.data.sources import as_sources, fingerprint
 from raytune_ft.launch.run import run_job
 from raytune_ft.launch.session import Watcher
 from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
-from raytune_ft.pipeline.job import load_job, read_job
 from raytune_ft.pipeline.scoring import answerer_for, score_on_data
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore, find_model
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
-from raytune_ft.stages.kinds import parse_stage
+from raytune_ft.storage.remote import Remote
 from tests.jobs import logged, run_here, run_on_nodes, sums, write_job, write_rows
 from tests.s3 import s3_server
 

@@ -4,15 +4,15 @@ import math
 
 import pytest
 
+from raytune_ft.config.job import read_job
+from raytune_ft.config.sweep import Sweep
 from raytune_ft.core.errors import InputError
-from raytune_ft.evaluation.figures import interval
-from raytune_ft.pipeline.job import read_job
+from raytune_ft.evaluation.metrics import interval
 from raytune_ft.pipeline.sweep.judging import confirmation
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.sweep.search import next_params
-from raytune_ft.pipeline.sweep.settings import Sweep
 from tests.jobs import write_job
 
 RATE = "stages.drive.train.learning_rate"

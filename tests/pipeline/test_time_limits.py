@@ -6,14 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from raytune_ft.config.job import read_job
 from raytune_ft.pipeline.cleaning import remove_superseded
-from raytune_ft.pipeline.job import read_job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
+from tests.algorithms.recipes import stage_of
 from tests.jobs import logged, run_here, run_on_nodes, write_job
 from tests.s3 import s3_server
-from tests.stages.recipes import stage_of
 
 ONE_STEP = "stages.long.train.max_minutes=1e-9"
 

@@ -4,13 +4,13 @@ import json
 from functools import cache
 from html.parser import HTMLParser
 
+from raytune_ft.config.document import to_yaml
 from raytune_ft.core.files import write_json
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
-from raytune_ft.evaluation.driving import drive
-from raytune_ft.pipeline.document import to_yaml
+from raytune_ft.evaluation.episodes import drive
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.report.page import write_report
 from tests.envs.helpers import copying_policy

@@ -8,11 +8,11 @@ import pytest
 
 from raytune_ft.cli.report import report
 from raytune_ft.core.errors import InputError
-from raytune_ft.core.remote import Remote
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.report.curves import binned
 from raytune_ft.report.gains import Gain
 from raytune_ft.report.logs import Series, first_and_last, read_series
+from raytune_ft.storage.remote import Remote
 from tests.report.runs import Folder, Page, driven, steps, write_lines
 from tests.s3 import s3_server
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from raytune_ft.cli.main import app
 from raytune_ft.core.files import read_json
 from raytune_ft.evaluation.answering import ModelAnswerer
-from raytune_ft.stages.training import fitting, sample_answers
+from raytune_ft.training import fitting, sample_answers
 from tests.jobs import logged, run_here, sums, write_job, write_rows
 from tests.report.runs import Page
 

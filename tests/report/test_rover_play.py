@@ -10,7 +10,7 @@ from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.rover.world import make_world
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
-from raytune_ft.evaluation.driving import drive, without_replays
+from raytune_ft.evaluation.episodes import drive, without_replays
 from raytune_ft.report.rover_map import replay
 from tests.envs.helpers import PLUGINS
 from tests.report.runs import POLICIES, driven

@@ -7,7 +7,7 @@ from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData, EnvSpec
 from raytune_ft.rewards.audit import audit, audit_episodes
 from raytune_ft.rewards.settings import RewardSpec
-from raytune_ft.stages.reinforcing.settings import WholeEpisodes
+from raytune_ft.rl.settings import WholeEpisodes
 from tests.envs.helpers import PLUGINS
 from tests.rewards.helpers import POOL, ROVER
 

@@ -11,9 +11,9 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import plain_name
 from raytune_ft.data.rows import rows_and_faults
 from raytune_ft.data.sources import Source
-from raytune_ft.models.origin import newest_first, read_origin
 from raytune_ft.rewards.settings import BUILT_IN
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stage.folder import StageFolder
+from raytune_ft.stage.origin import newest_first, read_origin
 
 _ROWS_LOOKED_AT = 50
 

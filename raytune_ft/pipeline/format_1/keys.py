@@ -5,20 +5,20 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from raytune_ft.algorithms.grpo import GrpoStage
+from raytune_ft.config.job import Job
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.secrets import revealed
 from raytune_ft.data.sources import content_of
 from raytune_ft.envs import settings as envs
 from raytune_ft.envs.options import Choice
-from raytune_ft.pipeline.job import Job
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.rewards import settings as rewards
-from raytune_ft.stages.base import Stage
-from raytune_ft.stages.folder import MANIFEST
-from raytune_ft.stages.grpo import GrpoStage
-from raytune_ft.stages.training.format_1 import SETTINGS
-from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stage.base import Stage
+from raytune_ft.stage.folder import MANIFEST
+from raytune_ft.training.format_1 import SETTINGS
+from raytune_ft.training.stage import TrainingStage
 
 # Format 1 keyed these by every option, set or not.
 _OPTIONS = {

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from raytune_ft.config.job import Job
+from raytune_ft.config.kinds import parse_stage
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
-from raytune_ft.models.origin import newest_first, read_origin
-from raytune_ft.pipeline.job import Job
-from raytune_ft.stages.base import Stage, StageTask
-from raytune_ft.stages.kinds import parse_stage
-from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stage.base import Stage, StageTask
+from raytune_ft.stage.origin import newest_first, read_origin
+from raytune_ft.training.stage import TrainingStage
 
 
 def earlier_prompts(job: Job, tasks: Mapping[str, StageTask], name: str) -> bytes:
@@ -24,7 +24,7 @@ def earlier_prompts(job: Job, tasks: Mapping[str, StageTask], name: str) -> byte
     known = b""
     ancestors: list[tuple[Stage, int]] = []
     if task.source.folder and (task.source.folder / "origin.json").exists():
-        from raytune_ft.data.trained_prompts import read_trained_prompts
+        from raytune_ft.stage.trained_prompts import read_trained_prompts
 
         known = read_trained_prompts(task.source.folder).tobytes()
         ancestors += [] if known else _stages_of(task.source.folder)

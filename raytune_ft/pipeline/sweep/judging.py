@@ -8,9 +8,9 @@ from typing import Any
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import read_json, read_rows
-from raytune_ft.evaluation.figures import Part, interval, means
+from raytune_ft.evaluation.metrics import Part, interval, means
 from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stage.folder import StageFolder
 
 
 def ranking_value(plan: SweepPlan, folder: StageFolder, metric: str, evaluation: dict[str, Any]) -> float:

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from raytune_ft.config.document import Document
 from raytune_ft.core.files import read_json, write_json, write_whole
 from raytune_ft.core.masking import masked
 from raytune_ft.core.secrets import with_references, without_secrets
-from raytune_ft.pipeline.document import Document
-from raytune_ft.stages.folder import FORMAT, check_format
+from raytune_ft.stage.folder import FORMAT, check_format
 
 State = Literal["pending", "running", "done", "stopped", "failed"]
 

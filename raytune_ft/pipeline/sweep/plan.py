@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from raytune_ft.algorithms.grpo import GrpoStage
+from raytune_ft.config.document import Document
+from raytune_ft.config.job import JOB_MODEL, Job, override
+from raytune_ft.config.sweep import Sweep
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import InputError, changed_during_run, did_you_mean
 from raytune_ft.core.secrets import revealed
 from raytune_ft.envs.episodes import describe
 from raytune_ft.models.identity import pin
-from raytune_ft.pipeline.document import Document
-from raytune_ft.pipeline.job import JOB_MODEL, Job, override
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
-from raytune_ft.pipeline.sweep.settings import Sweep
 from raytune_ft.pipeline.tasks import plan_tasks
-from raytune_ft.stages.base import Rungs, StageTask
-from raytune_ft.stages.folder import FORMAT
-from raytune_ft.stages.grpo import GrpoStage
-from raytune_ft.stages.training.idle_settings import SWITCHES, IdleSetting, idle_settings
-from raytune_ft.stages.training.stage import TrainingStage
+from raytune_ft.stage.base import Rungs, StageTask
+from raytune_ft.stage.folder import FORMAT
+from raytune_ft.training.idle_settings import SWITCHES, IdleSetting, idle_settings
+from raytune_ft.training.stage import TrainingStage
 
 _WEIGHTED = ("reward", "eval.reward")
 _POINTS_PROBED = 8

@@ -4,7 +4,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.pipeline.sweep.ledger import Ledger, State, Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
 from raytune_ft.pipeline.sweep.search import next_params
-from raytune_ft.stages.folder import StageFolder
+from raytune_ft.stage.folder import StageFolder
 
 
 class TrialQueue:

@@ -7,8 +7,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
+from raytune_ft.config.sweep import Range, Sweep
 from raytune_ft.pipeline.sweep.ledger import Trial
-from raytune_ft.pipeline.sweep.settings import Range, Sweep
 
 Params = dict[str, Any]
 _RANDOM_TRIALS_FIRST = 4  # Optuna's own 10 would use up a small sweep

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from raytune_ft.core.errors import RunError
 from raytune_ft.speed.sampling.cache import ROOT, Path
 from raytune_ft.speed.sampling.choice import NOT_A_NUMBER, Chooser, Draw
-from raytune_ft.speed.sampling.drafts import Drafter, as_text
 from raytune_ft.speed.sampling.forward import TreeModel
 from raytune_ft.speed.sampling.options import Options
+from raytune_ft.speed.sampling.speculative import Drafter, as_text
 
 _LONGEST_DRAFT = 64
 

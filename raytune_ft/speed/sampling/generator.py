@@ -9,10 +9,10 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.speed.checks import widest_exact_batch
 from raytune_ft.speed.sampling.check import why_not
 from raytune_ft.speed.sampling.decoding import Decoding
-from raytune_ft.speed.sampling.drafts import Drafter
 from raytune_ft.speed.sampling.forward import TreeModel
 from raytune_ft.speed.sampling.options import Options
 from raytune_ft.speed.sampling.plain import generate_plainly
+from raytune_ft.speed.sampling.speculative import Drafter
 from raytune_ft.speed.sampling.switches import evaluating, seeded
 
 _BATCH_ROWS = 64

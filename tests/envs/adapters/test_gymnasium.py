@@ -15,7 +15,7 @@ from raytune_ft.envs.episodes import Episode, describe
 from raytune_ft.envs.rows import demonstrations, states
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData, EnvEval, EnvSpec
-from raytune_ft.evaluation.driving import drive
+from raytune_ft.evaluation.episodes import drive
 from tests.rewards.helpers import scores
 
 gymnasium = pytest.importorskip("gymnasium")

@@ -17,7 +17,7 @@ from raytune_ft.envs import servers
 from raytune_ft.envs.episodes import Episode, describe
 from raytune_ft.envs.service import Advance, Simulators
 from raytune_ft.envs.settings import EnvEval, EnvSpec
-from raytune_ft.evaluation.driving import drive
+from raytune_ft.evaluation.episodes import drive
 from tests.envs.helpers import PLUGINS, serving
 from tests.rewards.helpers import scores
 

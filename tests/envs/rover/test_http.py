@@ -18,7 +18,7 @@ from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.rover.server import make_app
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval, EnvSpec
-from raytune_ft.evaluation.driving import drive
+from raytune_ft.evaluation.episodes import drive
 from raytune_ft.rewards.service import Scorers, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from tests.envs.helpers import copying_policy, serving

@@ -1,0 +1,1 @@
+"""The training algorithms: one file each, with its settings beside its code."""

@@ -1,0 +1,48 @@
+"""What would stop an export, found before any training."""
+
+import shutil
+from pathlib import Path
+
+from raytune_ft.export import hub
+from raytune_ft.export.gguf.conversion import Conversion
+from raytune_ft.export.gguf.kinds import WRITTEN_DIRECTLY
+from raytune_ft.export.gguf.tools import find_tool, missing_tool
+from raytune_ft.export.stage import ExportStage
+from raytune_ft.models.loading import empty_model
+from raytune_ft.models.merging import check_mergeable
+from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.stage.model_settings import ModelSpec
+
+
+def check_export(settings: ExportStage, model: ModelSpec, out: Path) -> list[str]:
+    """Raises InputError, or returns warnings. `model` is the one to export, or any that it will be trained from."""
+    check_mergeable(model)
+    if settings.gguf:
+        Conversion(settings.gguf, settings.llama_cpp, settings.converter).check(model, load_tokenizer(model))
+    warnings = []
+    if settings.push:
+        hub.check_access(settings.push)
+        warnings += hub.check_visibility(settings.push)
+    if settings.verify != "off" and (reason := why_gguf_is_unverified(settings)):
+        warnings.append(f"the GGUF file will be written but not verified: {reason}")
+    needed, free = _bytes_needed(settings, model), _free_bytes(out)
+    if needed > free:
+        warnings.append(f"the export needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free")
+    return warnings
+
+
+def why_gguf_is_unverified(settings: ExportStage) -> str | None:
+    if settings.gguf and not find_tool("llama-server", settings.llama_cpp):
+        return f"that needs {missing_tool('llama-server', settings.llama_cpp)}"
+    return None
+
+
+def _bytes_needed(settings: ExportStage, model: ModelSpec) -> int:
+    # For each weight: two bytes merged, up to two in a GGUF file, and one more where that file is then quantised.
+    merged = 4 if settings.dtype == "float32" else 2
+    each = merged + {None: 0, "f32": 4}.get(settings.gguf, 2 if settings.gguf in WRITTEN_DIRECTLY else merged + 1)
+    return each * empty_model(model).num_parameters()
+
+
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free

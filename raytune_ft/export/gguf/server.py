@@ -1,0 +1,150 @@
+"""A GGUF file, served by a llama-server of our own on loopback."""
+
+import json
+import secrets
+import socket
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.export.gguf.tools import Running, require_tool, running
+
+_PATIENCE_SECONDS = 1800  # a large model on a CPU is this slow to load, or to read a long prompt
+_FORCE = 1e4
+_METADATA_BYTES = 64 << 20
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class RefusedError(RunError):
+    """The server is well, and said no to this request."""
+
+
+class LlamaServer:
+    def __init__(self, program: Running, url: str, key: str) -> None:
+        self._program, self.url, self.key = program, url, key
+        self._filler: int | None = None
+
+    def tokenize(self, text: str, *, as_prompt: bool) -> list[int]:
+        """With `as_prompt`, BOS is added where the file asks for it."""
+        return self._ask("tokenize", content=text, add_special=as_prompt, parse_special=True)["tokens"]
+
+    def render(self, messages: Sequence[dict[str, Any]]) -> str:
+        return self._ask("apply-template", messages=messages)["prompt"]
+
+    def answer(self, prompt: str, max_new_tokens: int) -> str:
+        """Greedy."""
+        try:
+            reply = self._complete(prompt, max_new_tokens)
+        except RefusedError as error:
+            # An answer that is not valid UTF-8 comes back only inside an error, with its bad bytes replaced.
+            _, unparsed, answer = str(error).partition("Failed to parse input at pos 0: ")
+            if unparsed:
+                return answer
+            raise
+        if reply.get("truncated"):
+            raise RefusedError("the prompt and its answer don't fit in the model's context")
+        return reply["content"]
+
+    def stops_at(self, token: int, after: Sequence[int]) -> bool:
+        return self._complete(after, 2, logit_bias=[[token, _FORCE]])["stop_type"] == "eos"
+
+    def likeliest(self, ids: Sequence[int], count: int) -> dict[int, float]:
+        """Next tokens and their log-probabilities, best first. Asking about one more token costs only that token."""
+        # The server reports on a token only where it completes a character. So we make it choose one that does.
+        if self._filler is None:
+            self._filler = self.tokenize("a", as_prompt=False)[-1]
+        reply = self._complete(ids, 1, n_probs=count, logit_bias=[[self._filler, _FORCE]])
+        entries = reply["completion_probabilities"][0]["top_logprobs"]
+        if any(entry["logprob"] is None for entry in entries):
+            raise RefusedError("llama.cpp computes NaN from this file")
+        return {entry["id"]: entry["logprob"] for entry in entries}
+
+    def logprobs(self, ids: Sequence[int], tokens: Sequence[int]) -> list[float]:
+        """Of each of `tokens` coming next. The list of the likeliest grows until it holds them."""
+        count = 64
+        while not set(tokens) <= (found := self.likeliest(ids, count)).keys():
+            if len(found) < count:
+                raise RefusedError(f"the GGUF file has no token {max(tokens)}")
+            count *= 16
+        return [found[token] for token in tokens]
+
+    def is_ready(self) -> bool:
+        with suppress(OSError, HTTPException), _DIRECT.open(f"{self.url}/health", timeout=5):
+            return True
+        return False
+
+    def _complete(self, prompt: str | Sequence[int], max_new_tokens: int, **options: Any) -> dict[str, Any]:
+        greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"]}
+        return self._ask("completion", prompt=prompt, n_predict=max_new_tokens, **greedy, **options)
+
+    def _ask(self, route: str, **body: Any) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        request = urllib.request.Request(f"{self.url}/{route}", json.dumps(body).encode(), headers)
+        try:
+            with _DIRECT.open(request, timeout=_PATIENCE_SECONDS) as reply:
+                return json.load(reply)
+        except urllib.error.HTTPError as error:
+            with error:
+                cause = error.read().decode(errors="replace")
+            with suppress(ValueError, KeyError, TypeError):
+                cause = json.loads(cause)["error"]["message"]
+            raise RefusedError(f"llama-server refused /{route}: {cause}") from None
+        except (OSError, HTTPException) as error:
+            raise RunError(f"llama-server stopped answering ({error}):\n{self._program.last_words()}") from error
+
+
+@contextmanager
+def serve(
+    file: Path,
+    llama_cpp: Path | None = None,
+    *,
+    context: int,
+    slots: int = 1,
+    threads: int | None = None,
+    template: str | None = None,
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Iterator[LlamaServer]:
+    """`slots` requests run at once and share `context` tokens. A random key keeps the machine's other users out."""
+    _metadata(file, 4)
+    tool = require_tool("llama-server", llama_cpp, "running a GGUF file")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = {"--model": file.absolute(), "--host": "127.0.0.1", "--port": port, "--ctx-size": context}
+    options |= {"--parallel": slots, "--cache-ram": 0} | ({"--threads": threads} if threads else {})
+    options |= {"--chat-template": template} if template else {}
+    command = [str(tool), "--jinja", "--kv-unified", "--no-webui", "--no-warmup", "--offline"]
+    command += [str(part) for option in options.items() for part in option]
+    key = secrets.token_hex(16)
+    with running(command, LLAMA_API_KEY=key) as run:
+        server = LlamaServer(run, f"http://127.0.0.1:{port}", key)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not server.is_ready():
+            while_waiting()
+            if run.process.poll() is not None or time.monotonic() > deadline:
+                raise RunError(f"llama-server could not load {file.name}:\n{run.last_words()}")
+            time.sleep(0.05)
+        yield server
+
+
+def has_chat_template(file: Path) -> bool:
+    """llama-server would quietly use ChatML for a file without one."""
+    key = b"tokenizer.chat_template"  # looked for directly: GGUFReader takes many seconds over a large vocabulary
+    return len(key).to_bytes(8, "little") + key in _metadata(file, _METADATA_BYTES)
+
+
+def _metadata(file: Path, size: int) -> bytes:
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(size)
+    except OSError as error:
+        raise InputError(f"{file} can't be read: {error.strerror}") from error
+    if not start.startswith(b"GGUF"):
+        raise InputError(f"{file} is not a GGUF file")
+    return start

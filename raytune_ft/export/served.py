@@ -1,0 +1,112 @@
+"""Answers and held-out figures from a GGUF file, computed by llama.cpp."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.threads import map_at_once
+from raytune_ft.data.rendering_settings import Rendering
+from raytune_ft.data.sources import Source
+from raytune_ft.data.turns import PLAIN_TEMPLATE
+from raytune_ft.evaluation.metrics import RowFigures, means
+from raytune_ft.export.gguf.server import LlamaServer, has_chat_template, serve
+from raytune_ft.models.identity import context_length
+from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import read_origin
+
+_SLOTS = 4
+_CONTEXT = 16384
+
+
+class GgufAnswerer:
+    """It prompts with the file's own tokenizer and chat template, as the file's users will."""
+
+    def __init__(self, server: LlamaServer, wraps_text: bool) -> None:
+        self._server, self._wraps_text = server, wraps_text
+
+    def __call__(self, prompts: list[Any], max_new_tokens: int) -> list[str]:
+        answer = partial(self._answer, max_new_tokens=max_new_tokens)
+        return map_at_once(answer, prompts, _SLOTS, finish_started=False)
+
+    def _answer(self, prompt: Any, max_new_tokens: int) -> str:
+        if isinstance(prompt, str) and self._wraps_text:
+            prompt = [{"role": "user", "content": prompt}]
+        return self._server.answer(prompt if isinstance(prompt, str) else self._server.render(prompt), max_new_tokens)
+
+
+@contextmanager
+def gguf_answerer(file: Path, llama_cpp: Path | None = None) -> Iterator[GgufAnswerer]:
+    own_template = has_chat_template(file)
+    # An export's template writes whatever the model was trained on, bare text too.
+    chat = "auto" if "prompting" in read_origin(file.with_name("merged")) else training_rendering(file).chat
+    template = None if own_template else PLAIN_TEMPLATE
+    with serve(file, llama_cpp, context=_CONTEXT, slots=_SLOTS, threads=_threads(), template=template) as server:
+        yield GgufAnswerer(server, own_template if chat == "auto" else chat)
+
+
+def training_rendering(file: Path) -> Rendering:
+    return Rendering.as_trained(read_origin(file.with_name("merged")))
+
+
+def score_gguf(
+    file: Path, sources: Sequence[Source], tokenizer_of: ModelSpec | None = None, llama_cpp: Path | None = None
+) -> dict[str, Any]:
+    """The loss on text, completions and chats, and the loss and accuracy on multiple-choice questions."""
+    from raytune_ft.data.mcq import McqEncoder
+    from raytune_ft.data.prepare import detect_kind, prepare
+    from raytune_ft.data.split import Split
+    from raytune_ft.evaluation.prompting import Prompting
+    from raytune_ft.export.gguf_text import token_differences
+    from raytune_ft.models.tokenizers import load_tokenizer
+    from raytune_ft.stage.trained_prompts import read_trained_prompts
+
+    kind = detect_kind(sources)
+    if kind not in ("cpt", "sft", "mcq"):
+        raise InputError(
+            f"{sources[0].path} holds {kind} rows, whose figures need a reference model or rewards. A GGUF file is "
+            "scored on text, completions, chats and multiple-choice questions; use the merged model for these"
+        )
+    if tokenizer_of is None and not file.with_name("merged").is_dir():
+        raise InputError(
+            f"to find the tokens under the loss, {file.name} needs its model's tokenizer, and no merged/ folder "
+            "lies beside it; name that model with --tokenizer"
+        )
+    tokenizer_of = tokenizer_of or ModelSpec(path=str(file.with_name("merged")))
+    tokenizer = load_tokenizer(tokenizer_of)
+    rendering = training_rendering(file).model_copy(update={"context_length": context_length(tokenizer_of)})
+    rendering = Prompting.of(tokenizer_of.folder, tokenizer).for_rows(tokenizer, rendering)
+    kind = "mcq" if kind == "mcq" else "sft"
+    prepared = prepare(
+        kind, sources, tokenizer, rendering, sources, Split("none", read_trained_prompts(tokenizer_of.folder))
+    )
+    assert prepared.validation is not None and prepared.report.validation is not None
+    with serve(file, llama_cpp, context=prepared.report.lengths["max"] + 2, threads=_threads()) as server:
+        if differences := token_differences(server, tokenizer, 0, []):
+            raise InputError(f"the tokenizer of '{tokenizer_of.path}' is not that of {file.name}: {differences[0]}")
+        if kind == "mcq":
+            encode = McqEncoder(tokenizer, rendering)
+            figures = means(_question_figures(server, encode(row)) for row in prepared.validation)
+        else:
+            figures = means(_text_figures(server, row) for row in prepared.validation)
+    counts = {name: prepared.report.validation[name] for name in ("rows", "trained_on", "dropped", "truncated")}
+    return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": kind}
+
+
+def _text_figures(server: LlamaServer, row: dict[str, Any]) -> RowFigures:
+    ids = row["input_ids"]
+    places = [place for place in range(1, len(ids)) if row["labels"][place] >= 0]
+    return {"loss": (-sum(server.logprobs(ids[:place], [ids[place]])[0] for place in places), len(places))}
+
+
+def _question_figures(server: LlamaServer, row: dict[str, Any]) -> RowFigures:
+    digits = server.logprobs(row["input_ids"], row["option_ids"])
+    return {"loss": (-digits[row["answer"]], 1), "accuracy": (digits.index(max(digits)) == row["answer"], 1)}
+
+
+def _threads() -> int | None:
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdecimal() else None

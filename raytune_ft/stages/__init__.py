@@ -1,1 +1,0 @@
-"""One file per kind of stage. Importing one loads its settings only, never torch."""

@@ -1,0 +1,136 @@
+"""What can be known about a training stage before any weights are loaded."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.envs.episodes import describe
+from raytune_ft.models.devices import Device
+from raytune_ft.models.identity import adapter_config
+from raytune_ft.models.loading import empty_model, is_quantized
+from raytune_ft.models.lora import untouched_layers
+from raytune_ft.models.optimizers import ADAMW_BITS
+from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.stage.base import StageContext
+from raytune_ft.training.arguments import build_arguments, require_packages
+from raytune_ft.training.idle_settings import IdleSetting, idle_settings
+from raytune_ft.training.memory import memory_report, memory_warnings
+from raytune_ft.training.schedule import Schedule, make_schedule
+from raytune_ft.training.stage import TrainingStage
+from raytune_ft.training.trackers import check_trackers
+
+
+def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
+    task = context.task
+    idle = _refuse_idle(chain(idle_settings(stage), _idle_here(stage, context)), context)
+    require_packages(stage)
+    tracker_warnings = check_trackers(stage, will_run=context.will_run)
+    if stage.eval:
+        describe(stage.eval.env)
+    tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
+    warnings = _check_model(stage, context, model)
+    prepared = stage.prepare(tokenizer, context)
+    idle += _refuse_idle(_idle_template(stage, tokenizer, prepared.train), context)
+    schedule = make_schedule(stage, prepared, tokenizer, context)
+    _check_arguments(stage, schedule, context)
+    report = prepared.report.to_json()
+    memory = memory_report(stage, schedule, model, context)
+    warnings += memory_warnings(stage, schedule, context, memory)
+    return report | {
+        "steps": schedule.steps,
+        "batch_size": schedule.batch_size,
+        "micro_batch_size": schedule.micro_rows,
+        "memory": memory,
+        "trained_prompts": prepared.trained_prompts.tobytes(),  # for checking the stages that follow
+        "epochs": schedule.steps / schedule.steps_per_epoch,
+        "warnings": [
+            *report["warnings"],
+            *idle,
+            *warnings,
+            *tracker_warnings,
+            *_schedule_warnings(stage, schedule, model, report),
+        ],
+    }
+
+
+def _refuse_idle(found: Iterable[IdleSetting], context: StageContext) -> list[str]:
+    """A stage that an earlier release began gets warnings, since leaving the setting out could cost it its key."""
+    warnings = []
+    for idle in found:
+        if context.task.format > 1:
+            raise idle
+        warnings.append(str(idle))
+    return warnings
+
+
+def _idle_here(stage: TrainingStage, context: StageContext) -> Iterator[IdleSetting]:
+    train, on_cpu = stage.train, context.will_run and context.device == "cpu"
+    if on_cpu and train.get("fp16"):
+        yield IdleSetting(("train", "fp16"), "a CPU has no fp16 mixed precision. Leave it out")
+    if on_cpu and train.get("ddp_backend") == "nccl" and context.task.workers > 1:
+        yield IdleSetting(("train", "ddp_backend"), "nccl needs GPUs. Leave it out")
+    if context.task.fast and train.get("cache_implementation"):
+        yield IdleSetting(("train", "cache_implementation"), "the fast sampler has its own cache; write `speed: off`")
+
+
+def _idle_template(stage: TrainingStage, tokenizer: Any, rows: Any) -> Iterator[IdleSetting]:
+    words = re.findall(r"\w+", re.sub(r"\{(question|options)\}", " ", stage.template or "").casefold())
+    if words and stage.data_kind in ("sft", "prompts"):
+        texts = (tokenizer.decode(row.get("input_ids") or row["prompt_ids"]).casefold() for row in rows)
+        if not any(all(word in text for word in words) for text in texts):
+            yield IdleSetting(("template",), "it lays out rows that have `question` and `options`, and no row has both")
+
+
+def _check_model(stage: TrainingStage, context: StageContext, model: Any) -> list[str]:
+    source, warnings = context.task.source, []
+    if stage.lora is None:
+        starts_whole = context.task.parent is None and adapter_config(source) is None
+        if starts_whole and is_quantized(source):
+            raise InputError("quantised weights can't be trained: give the stage `lora` settings, or use a whole model")
+        if source.dtype == "float16":
+            raise InputError("float16 weights can't be trained: set model.dtype to auto or bfloat16, or use LoRA")
+        if source.dtype == "bfloat16" and (optim := stage.train.get("optim", "adamw_torch")) not in ADAMW_BITS:
+            warnings.append(f"{optim} rounds bf16 weights to the nearest, which loses small updates; use adamw_8bit")
+    elif untouched := untouched_layers(model, stage.lora):
+        warnings.append(f"LoRA's targets miss these kinds of layer, which won't learn: {', '.join(untouched)}")
+    wants_16_bits = stage.train.get("bf16") or stage.train.get("fp16") or source.dtype in ("bfloat16", "float16")
+    if context.device == "cpu" and wants_16_bits:
+        warnings.append("this machine has no GPU, and most CPUs are many times slower in 16 bits than in float32")
+    sees_gpu = context.device == "cuda" and torch.cuda.is_available()
+    if sees_gpu and stage.train.get("bf16") and Device("cuda").compute_dtype != torch.bfloat16:
+        raise InputError("train.bf16 is set, but this GPU has no bf16; leave it out, and fp16 is chosen")
+    return warnings
+
+
+def _check_arguments(stage: TrainingStage, schedule: Schedule, context: StageContext) -> None:
+    """TRL's own objections, which would otherwise come only when the stage's turn does."""
+    if context.task.workers == 1 and not any(map(stage.train.get, ("fsdp", "deepspeed", "tf32"))):
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments = build_arguments(stage, schedule, Device("cpu"), context.task.seed, Path(scratch))
+        try:
+            with suppress(ValueError):  # some optimizers ask for the model
+                Trainer.get_optimizer_cls_and_kwargs(arguments)
+        except ImportError as error:
+            raise InputError(f"train.optim: {error}") from error
+
+
+def _schedule_warnings(stage: TrainingStage, schedule: Schedule, model: Any, report: dict[str, Any]) -> list[str]:
+    warnings = []
+    if (rows := len(schedule.tokens)) < schedule.round.rows:
+        warnings.append(f"a batch takes {schedule.round.rows} rows and the data has {rows}, so batches repeat rows")
+    if stage.train.get("warmup_steps", 0) >= max(1, schedule.steps):
+        warnings.append(
+            f"the warm-up is longer than the stage's {schedule.steps} steps, so the full rate is never used"
+        )
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if positions and (longest := report["lengths"]["max"]) > positions:
+        warnings.append(f"rows reach {longest:,} tokens, but the model was made for {positions:,}")
+    return warnings

@@ -1,0 +1,142 @@
+"""A stage's held-out scores before, during and after training."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raytune_ft.core.digests import digest_of
+from raytune_ft.core.errors import RunError
+from raytune_ft.core.files import append_row, read_json, read_rows, write_json
+from raytune_ft.evaluation.answering import ModelAnswerer
+from raytune_ft.evaluation.episodes import drive, policy_of
+from raytune_ft.evaluation.metrics import RowFigures, means
+from raytune_ft.models.devices import Device
+from raytune_ft.speed.checks import is_sharded
+from raytune_ft.training import ranks
+from raytune_ft.training.schedule import micro_tokens
+from raytune_ft.training.sharding import reshard
+from raytune_ft.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
+
+Figures = dict[str, float]
+
+
+class HeldOut:
+    """Make it while the model is still as the stage starts. Every rank calls each method."""
+
+    def __init__(self, stage: TrainingStage, parts: TrainerParts) -> None:
+        self._stage, self._parts, self._context = stage, parts, parts.context
+        self._task, self._may_stop = parts.context.task, True
+        self._validators: list[Validator] | None = None
+        # Sharded weights are gathered in every pass, so all ranks must make the same passes.
+        self._shares = 1 if is_sharded(parts.model) else self._task.workers
+        self.driving: dict[str, Any] | None = None  # in full, with each episode's score
+        self.driving_before: dict[str, Any] | None = None
+        if (rows := parts.prepared.validation) is not None:
+            shard = rows.select(range(self._context.rank % self._shares, len(rows), self._shares), keep_in_memory=True)
+            most = stage.train.get("per_device_eval_batch_size") or max(1, len(shard))
+            with self._aside():
+                self._validators = [
+                    stage.validator(
+                        ValidatorParts(
+                            rows=shard.select(range(start, min(start + most, len(shard))), keep_in_memory=True),
+                            tokenizer=parts.tokenizer,
+                            starting_model=lambda: parts.model,
+                            scorers=self._context.scorers,
+                            seed=self._task.seed,
+                            fast=self._task.fast,
+                            micro_tokens=micro_tokens(stage.train, self._context.device),
+                            on_batch=self._stop_if_requested,
+                        )
+                    )
+                    for start in range(0, len(shard), most)
+                ]
+
+    def before(self) -> Figures:
+        earlier = ranks.on_first(lambda: [row for row in read_rows(self._task.folder.evaluations) if not row["step"]])
+        known = self._scores_file(self._task.start_key)
+        self.driving_before = (ranks.on_first(partial(read_json, known)) if known else None) or self._drive()
+        self._remember(self._task.start_key, self.driving_before)
+        if earlier:
+            return {name: value for name, value in earlier[0].items() if name != "step"}
+        return self._evaluate(0, self.driving_before)
+
+    def during(self, step: int) -> Figures:
+        """Whole episodes are slow, so they are driven in mid-training only where the job sets an interval."""
+        train, rungs = self._stage.train, self._task.rungs
+        self._may_stop = False  # the steps since the last checkpoint would be lost
+        try:
+            drives = rungs.drives if rungs else train.get("eval_steps") or train.get("eval_strategy")
+            return self._evaluate(step, self._drive() if drives else None, keep_rows=rungs is not None)
+        finally:
+            self._may_stop = True
+
+    def after(self, step: int) -> Figures:
+        self.driving = self._drive()
+        self._remember(self._task.key, self.driving)
+        return self._evaluate(step, self.driving, keep_rows=True)
+
+    def _evaluate(self, step: int, driving: dict[str, Any] | None, *, keep_rows: bool = False) -> Figures:
+        rows: list[RowFigures] = []
+        with self._aside():
+            if self._validators is not None:
+                self._context.report(phase="validating")
+                own = [row for validator in self._validators for row in validator(self._parts.model)]
+                shards = ranks.from_all(own)[: self._shares]
+                rows = [shards[at % len(shards)][at // len(shards)] for at in range(sum(map(len, shards)))]
+        figures = means(rows) | (driving_figures(driving) if driving else {})
+        if bad := [name for name, value in figures.items() if not math.isfinite(value)]:
+            raise RunError(f"the held-out {bad[0]} is {figures[bad[0]]} at step {step}. Lower train.learning_rate.")
+        figures = {f"eval.{name}": value for name, value in figures.items()}
+        if figures and self._context.rank == 0:
+            if rows and keep_rows:
+                write_json(self._task.folder.row_figures(step), rows)
+            append_row(self._task.folder.evaluations, {"step": step, **figures})
+        self._context.report(phase="training")
+        return figures
+
+    def _drive(self) -> dict[str, Any] | None:
+        """Every rank drives: that takes no longer than waiting for one, and can't outlast a collective's timeout."""
+        if (episodes := self._stage.eval) is None:
+            return None
+        self._context.report(phase="driving")
+        with self._aside():
+            rendering = self._stage.rendering(self._task.seed)
+            answer = ModelAnswerer(self._parts.model, self._parts.tokenizer, rendering, fast=self._task.fast)
+            policy = policy_of(answer, episodes, self._stop_if_requested)
+            return drive(policy, self._context.simulators, episodes, replays=True)
+
+    def _remember(self, model_key: str, driving: dict[str, Any] | None) -> None:
+        if self._context.rank == 0 and (file := self._scores_file(model_key)):
+            write_json(file, driving)
+
+    def _scores_file(self, model_key: str) -> Path | None:
+        if not (model_key and self._task.scores and self._stage.eval):
+            return None
+        asked: list[Any] = [self._stage.eval.fingerprint(), self._stage.chat, self._stage.template_options]
+        asked += self._stage.model_dump(
+            mode="json", include={"keep_tokens", "reasoning"}, exclude_defaults=True
+        ).items()
+        return self._task.scores / f"{model_key}-{digest_of(asked)[:16]}.json"
+
+    def _stop_if_requested(self) -> None:
+        if self._may_stop:
+            self._context.stop_if_requested()
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Leaves the random state alone, so that how often a stage evaluates doesn't change what it learns."""
+        device = Device(self._context.device)
+        gpus = [] if device.kind == "cpu" else [device.place.index or 0]
+        with torch.random.fork_rng(gpus, device_type=device.kind), device.autocast():
+            yield
+        reshard(self._parts.model)
+
+
+def driving_figures(result: dict[str, Any]) -> Figures:
+    tasks = {f"{task}.score": figures["score"] for task, figures in result["tasks"].items()}
+    return {"score": result["score"], **tasks, "valid": result["valid"], "arrived": result["arrived"]}

@@ -1,0 +1,138 @@
+"""Watches the Trainer's loop: logs each step, evaluates, and decides when to checkpoint and when to stop."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Container
+from typing import Any
+
+from transformers import TrainerCallback
+
+from raytune_ft.core.errors import RunError
+from raytune_ft.core.files import append_row, read_rows
+from raytune_ft.models.devices import Device
+from raytune_ft.stage.base import Rungs, StageContext
+from raytune_ft.training import checkpoints, ranks
+from raytune_ft.training.schedule import Schedule
+from raytune_ft.training.stage import TrainingStage
+
+logger = logging.getLogger(__name__)
+_USUAL_INTERVAL = 500
+_CHECKPOINTS_KEPT = 2
+_LOGGING_STEPS = 10
+_IN_THE_LOG = ("loss", "reward", "grad_norm", "learning_rate", "epoch")
+
+
+def _evaluation_steps(stage: TrainingStage, schedule: Schedule, rungs: Rungs | None) -> Container[int]:
+    """However short the stage, an evaluation falls inside it."""
+    if rungs:
+        return rungs.by_step(schedule.steps)
+    strategy, delay = stage.train.get("eval_strategy"), stage.train.get("eval_delay", 0)
+    if (interval := schedule.interval(strategy, stage.train.get("eval_steps", _USUAL_INTERVAL))) is None:
+        return ()
+    interval = interval if interval < schedule.steps else math.ceil(schedule.steps / 2)
+    first = delay * schedule.steps_per_epoch if strategy == "epoch" else delay
+    return range(interval * max(1, math.ceil(first / interval)), schedule.steps, interval)
+
+
+def _logging_steps(stage: TrainingStage, schedule: Schedule) -> Container[int]:
+    """Those that get a line in run.log. metrics.jsonl and the trackers have them all."""
+    every = schedule.interval(stage.train.get("logging_strategy"), stage.train.get("logging_steps", _LOGGING_STEPS))
+    first = [1] if stage.train.get("logging_first_step") else []
+    return {*first, *(range(every, schedule.steps + 1, every) if every else ())}
+
+
+class Monitor(TrainerCallback):
+    def __init__(
+        self,
+        stage: TrainingStage,
+        schedule: Schedule,
+        context: StageContext,
+        evaluate: Callable[[int], dict[str, float]],
+        on_logged: Callable[[int, dict[str, Any]], None],
+    ) -> None:
+        self._stage, self._schedule, self._context, self._evaluate = stage, schedule, context, evaluate
+        self._folder, self._on_logged = context.task.folder, on_logged
+        self._evaluate_at = _evaluation_steps(stage, schedule, context.task.rungs)
+        self._save_every = schedule.interval(
+            stage.train.get("save_strategy"), stage.save_steps(schedule) or _USUAL_INTERVAL
+        )
+        self._log_at = _logging_steps(stage, schedule)
+        self._save_is_due = False
+        self._saved_at = self._step_began = time.monotonic()
+        self._step_time = 0.0
+        earlier = ranks.on_first(self._folder.last_step)
+        self.tokens: int = earlier.get("tokens", 0)
+        self.seconds: float = earlier.get("train_time", 0.0)
+        self.interrupted = self.out_of_time = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A stop doesn't wait for its step's evaluation, so the resume makes up for it."""
+        if (step := state.global_step) in self._evaluate_at:
+            evaluated = ranks.on_first(lambda: {row["step"] for row in read_rows(self._folder.evaluations)})
+            if step not in evaluated:
+                self._on_logged(step, self._evaluate(step))
+        self._step_began = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        now, step = time.monotonic(), state.global_step
+        self._step_time = now - self._step_began
+        self.seconds += self._step_time
+        limit = self._stage.train.max_minutes
+        stop, out_of_time, long_unsaved = ranks.on_first(
+            lambda: (
+                self._context.stop_requested(),
+                limit is not None and self.seconds >= limit * 60,
+                now - self._saved_at >= self._stage.save_minutes * 60,
+            )
+        )
+        last = step >= self._schedule.steps
+        if self._save_every and (step % self._save_every == 0 or long_unsaved or last):
+            self._save_is_due = True
+        if step % self._schedule.round.steps == 0:  # a checkpoint doesn't hold GRPO's answers in waiting
+            self.interrupted, self.out_of_time = stop, out_of_time and not last
+            control.should_save = self._save_is_due or stop or self.out_of_time
+            control.should_training_stop |= stop or out_of_time
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" not in logs:  # the Trainer's closing summary
+            return
+        step = state.global_step
+        _require_finite(logs, step, scaled=args.fp16)
+        tokens = self._stage.step_tokens(self._schedule, step, logs)
+        self.tokens += tokens
+        logs.pop("num_tokens", None)  # TRL's count starts again after a resume
+        logs |= {
+            "epoch": step / self._schedule.steps_per_epoch,
+            "step_time": self._step_time,
+            "train_time": self.seconds,
+            "tokens": self.tokens,
+            "tokens_per_second": tokens / self._step_time,
+            "memory_gb": Device(self._context.device).peak_memory_gb(),
+        }
+        if step in self._evaluate_at and not control.should_training_stop:
+            logs |= self._evaluate(step)
+        if self._context.rank == 0:
+            finite = {name: value if value is None or math.isfinite(value) else None for name, value in logs.items()}
+            append_row(self._folder.metrics, {"step": step, **finite})
+            if step in self._log_at:
+                shown = (f"{name} {finite[name]:.4g}" for name in _IN_THE_LOG if finite.get(name) is not None)
+                logger.info("stage %s, step %d: %s", self._context.task.name, step, ", ".join(shown))
+        self._on_logged(step, logs)
+        self._step_began = time.monotonic()
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        keep = self._stage.train.get("save_total_limit", _CHECKPOINTS_KEPT)
+        checkpoints.finish(self._context, state.global_step, keep)
+        self._save_is_due = False
+        self._saved_at = self._step_began = time.monotonic()
+
+
+def _require_finite(logs: dict[str, Any], step: int, *, scaled: bool) -> None:
+    # With fp16, the scaler finds its scale by overflowing now and then, and skips those steps.
+    for name, words in [("loss", "loss")] + ([] if scaled else [("grad_norm", "gradient norm")]):
+        if not math.isfinite(logs.get(name, 0)):
+            raise RunError(
+                f"the {words} is {logs[name]} at step {step}, so training has diverged. Lower train.learning_rate, "
+                "add train.warmup_ratio, or use bf16 or fp32 in place of fp16."
+            )
