@@ -15,7 +15,7 @@ from raytune_ft.models import identity
 from raytune_ft.pipeline.inputs import Inputs
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
-from raytune_ft.pipeline.working_directory import Workplace
+from raytune_ft.pipeline.working_directory import WorkingDirectory
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.stage.base import StageContext
 
@@ -58,7 +58,11 @@ def run_here(job_file, *overrides, out=None, stop_requested=lambda: False):
 
 def run_task(job, task):
     """One stage, as it was planned. Returns its record."""
-    _work(Workplace(RunStore(task.folder.path.parents[1]), task, Inputs()), job.stages[task.name], lambda task: False)
+    _work(
+        WorkingDirectory(RunStore(task.folder.path.parents[1]), task, Inputs()),
+        job.stages[task.name],
+        lambda task: False,
+    )
     return task.folder.result()
 
 
@@ -78,7 +82,7 @@ def run_on_nodes(job_file, *overrides, out, stop_requested=lambda task: False, l
                 store.send_progress(task.folder)
                 inputs = Inputs.gather(job.stages[name], task, store, lacking)
                 with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, RAYTUNE_FT_CACHE=cache):
-                    _work(Workplace(store, task, inputs), job.stages[name], stop_requested)
+                    _work(WorkingDirectory(store, task, inputs), job.stages[name], stop_requested)
                 store.fetch_outcome(task.folder)
     return {name: task.folder for name, task in tasks.items()}
 

@@ -8,7 +8,7 @@ from raytune_ft.training.pair_stage import PairStage
 from raytune_ft.training.stage import TrainerParts, Validator, ValidatorParts
 
 if TYPE_CHECKING:
-    from raytune_ft.evaluation.metrics import RowFigures
+    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.training.schedule import Schedule
 
 _TRL_BETA = 0.1
@@ -47,11 +47,11 @@ class DpoStage(PairStage):
         )
 
     @property
-    def validation_figures(self) -> tuple[str, ...]:
+    def validation_metrics(self) -> tuple[str, ...]:
         return ("loss", "accuracy")
 
-    def ruler(self, figure: str, seed: int) -> Any:
-        return [super().ruler(figure, seed), figure == "loss" and self.train.get("beta", _TRL_BETA)]
+    def metric_fingerprint(self, metric: str, seed: int) -> Any:
+        return [super().metric_fingerprint(metric, seed), metric == "loss" and self.train.get("beta", _TRL_BETA)]
 
     def validator(self, parts: ValidatorParts) -> Validator:
         """The paper's sigmoid loss, whichever `loss_type` is trained on, so that the types can be compared."""
@@ -61,7 +61,7 @@ class DpoStage(PairStage):
         pairs, beta = parts.rows.to_list(), self.train.get("beta", _TRL_BETA)
         reference, _ = held_out_logprobs(parts.starting_model(), pairs, parts.micro_tokens, parts.on_batch)
 
-        def terms(model: Any) -> list[RowFigures]:
+        def terms(model: Any) -> list[RowMetrics]:
             sums, _ = held_out_logprobs(model, pairs, parts.micro_tokens, parts.on_batch)
             return of_rows(dpo_terms(sums, reference, beta))
 

@@ -17,16 +17,23 @@ from raytune_ft.data.sources import Source
 from raytune_ft.envs.settings import ANSWER_TOKENS, EnvData, EnvSpec
 from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
 from raytune_ft.rl.answers import answer_text
-from raytune_ft.rl.diagnostics import RewardAlarms
+from raytune_ft.rl.diagnostics import RewardDiagnostics
 from raytune_ft.rl.settings import OwnStates, WholeEpisodes
 from raytune_ft.stage.base import StageContext, StageTask
-from raytune_ft.training.stage import Alarms, Merit, TrainerParts, TrainingStage, Validator, ValidatorParts
+from raytune_ft.training.stage import (
+    Diagnostics,
+    SelectionMetric,
+    TrainerParts,
+    TrainingStage,
+    Validator,
+    ValidatorParts,
+)
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
     from raytune_ft.data.prepare import Prepared
-    from raytune_ft.evaluation.metrics import RowFigures
+    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.training.schedule import Ints, Round, Schedule
 
 _PROMPTS_AT_ONCE = 64
@@ -170,22 +177,22 @@ class GrpoStage(TrainingStage):
                 yield row.where, json.loads(json.dumps(row.values | {"prompt": prompt.content}, default=str))
 
     @property
-    def validation_figures(self) -> tuple[str, ...]:
+    def validation_metrics(self) -> tuple[str, ...]:
         return tuple(f"rewards.{name}" for name in self.rewards)
 
-    def merit(self, figures: Mapping[str, Any]) -> Merit | None:
+    def selection_metric(self, metrics: Mapping[str, Any]) -> SelectionMetric | None:
         if self.eval:
-            return super().merit(figures)
-        means = [(reward.weight, figures.get(f"eval.rewards.{name}")) for name, reward in self.rewards.items()]
+            return super().selection_metric(metrics)
+        means = [(reward.weight, metrics.get(f"eval.rewards.{name}")) for name, reward in self.rewards.items()]
         weighted = [weight * mean for weight, mean in means if mean is not None]
-        return Merit("reward", sum(weighted)) if weighted else None
+        return SelectionMetric("reward", sum(weighted)) if weighted else None
 
-    def alarms(self, schedule: Schedule) -> Alarms:
-        return RewardAlarms(rounds=schedule.steps // schedule.round.steps)
+    def diagnostics(self, schedule: Schedule) -> Diagnostics:
+        return RewardDiagnostics(rounds=schedule.steps // schedule.round.steps)
 
-    def ruler(self, figure: str, seed: int) -> Any:
-        reward = self.rewards.get(figure.removeprefix("rewards."))
-        return [super().ruler(figure, seed), self.env, reward and reward.model_dump(exclude={"weight"})]
+    def metric_fingerprint(self, metric: str, seed: int) -> Any:
+        reward = self.rewards.get(metric.removeprefix("rewards."))
+        return [super().metric_fingerprint(metric, seed), self.env, reward and reward.model_dump(exclude={"weight"})]
 
     def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
         return self.env_rows_from(context.simulators, data, context.task.seed, held_out)
@@ -248,7 +255,7 @@ class GrpoStage(TrainingStage):
 
         tokenizer = parts.tokenizer
 
-        def rewards_of_greedy_answers(model: Any) -> list[RowFigures]:
+        def rewards_of_greedy_answers(model: Any) -> list[RowMetrics]:
             stops = stop_token_ids(model, tokenizer)
             generator = Generator(model, stops, tokenizer.pad_token_id, fast=parts.fast)
             scoring = []

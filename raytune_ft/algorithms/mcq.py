@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
     from raytune_ft.data.mcq import McqEncoder
-    from raytune_ft.evaluation.metrics import RowFigures
+    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.training.schedule import Ints, Schedule
 
 Row = dict[str, Any]
@@ -106,13 +106,13 @@ class McqStage(TrainingStage):
         encode = self._encoder(parts.tokenizer)
         questions = [encode(row) for row in parts.rows]
 
-        def figures(logits: Any, batch: Any) -> list[RowFigures]:
+        def metrics(logits: Any, batch: Any) -> list[RowMetrics]:
             return of_rows(choice_terms(logits, batch, kd_alpha=0))
 
-        return lambda model: for_each_question(model, questions, figures, parts.micro_tokens, parts.on_batch)
+        return lambda model: for_each_question(model, questions, metrics, parts.micro_tokens, parts.on_batch)
 
     @property
-    def validation_figures(self) -> tuple[str, ...]:
+    def validation_metrics(self) -> tuple[str, ...]:
         return ("loss", "accuracy")
 
     def _encoder(self, tokenizer: Any, seed: int = 0) -> McqEncoder:

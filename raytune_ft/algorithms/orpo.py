@@ -10,7 +10,7 @@ from raytune_ft.training.pair_stage import PairStage
 from raytune_ft.training.stage import TrainerParts, Validator, ValidatorParts
 
 if TYPE_CHECKING:
-    from raytune_ft.evaluation.metrics import RowFigures
+    from raytune_ft.evaluation.metrics import RowMetrics
 
 
 class OrpoStage(PairStage):
@@ -30,11 +30,11 @@ class OrpoStage(PairStage):
         )
 
     @property
-    def validation_figures(self) -> tuple[str, ...]:
+    def validation_metrics(self) -> tuple[str, ...]:
         return ("loss", "nll_loss", "odds_loss", "accuracy")
 
-    def ruler(self, figure: str, seed: int) -> Any:
-        return [super().ruler(figure, seed), figure == "loss" and self.lambda_or]
+    def metric_fingerprint(self, metric: str, seed: int) -> Any:
+        return [super().metric_fingerprint(metric, seed), metric == "loss" and self.lambda_or]
 
     def validator(self, parts: ValidatorParts) -> Validator:
         from raytune_ft.evaluation.metrics import of_rows
@@ -42,7 +42,7 @@ class OrpoStage(PairStage):
 
         pairs = parts.rows.to_list()
 
-        def terms(model: Any) -> list[RowFigures]:
+        def terms(model: Any) -> list[RowMetrics]:
             sums, counts = held_out_logprobs(model, pairs, parts.micro_tokens, parts.on_batch)
             return of_rows(orpo_terms(sums, counts, self.lambda_or))
 

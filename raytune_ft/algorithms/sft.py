@@ -8,7 +8,7 @@ from raytune_ft.training.stage import TrainerParts, TrainingStage, Validator, Va
 
 if TYPE_CHECKING:
     from raytune_ft.data.prepare import Kind
-    from raytune_ft.evaluation.metrics import RowFigures
+    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.training.schedule import Schedule
 
 
@@ -31,12 +31,12 @@ class SftStage(TrainingStage):
     def validator(self, parts: ValidatorParts) -> Validator:
         from raytune_ft.evaluation.likelihood import summed_logprobs
 
-        def loss_per_token(model: Any) -> list[RowFigures]:
-            figures: list[RowFigures] = []
+        def loss_per_token(model: Any) -> list[RowMetrics]:
+            metrics: list[RowMetrics] = []
             for some in parts.rows.iter(batch_size=512):
                 rows = list(zip(some["input_ids"], some.get("labels", some["input_ids"]), strict=True))
                 sums = summed_logprobs(model, rows, parts.micro_tokens, parts.on_batch)
-                figures += [{"loss": (-total, count)} for total, count in sums]
-            return figures
+                metrics += [{"loss": (-total, count)} for total, count in sums]
+            return metrics
 
         return loss_per_token

@@ -60,7 +60,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Held-out scores of a model, in an environment or on a data file."""
-    from raytune_ft.cli.tables import show_driving, show_figures
+    from raytune_ft.cli.tables import show_episodes, show_metrics
 
     if (env is None) == (data is None):
         raise InputError("give either --env NAME or --data FILE")
@@ -82,7 +82,7 @@ def evaluate(
         limits = {"episodes": episodes} | ({"max_answer_tokens": max_tokens} if max_tokens else {})
         asked = episodes_as_trained(trained, "--env", chosen, settings or [], limits, all_tasks=env == "rover")
         result = _in_env(answering(model, endpoint, llama_cpp, trust_remote_code), asked)
-    (print_json if as_json else show_figures if env is None else show_driving)(result)
+    (print_json if as_json else show_metrics if env is None else show_episodes)(result)
 
 
 def generate(

@@ -18,8 +18,8 @@ def trials_table(sweep: Mapping[str, Any], title: str | None = None) -> Table:
     order = "highest" if sweep["maximize"] else "lowest"
     title = title or f"Trials of {sweep['stage']}, {order} {sweep['metric']} first"
     headings = [name.replace(".", " ") for name in short_names(paths)]  # so that they wrap between words
-    figures = [*headings, "steps", "at rung", sweep["metric"].removeprefix("eval."), "time"]
-    table = new_table(title, ["trial", "state"], figures)
+    metrics = [*headings, "steps", "at rung", sweep["metric"].removeprefix("eval."), "time"]
+    table = new_table(title, ["trial", "state"], metrics)
     for trial in trials:
         state = trial.get("phase") if trial["state"] == "running" else None
         table.add_row(

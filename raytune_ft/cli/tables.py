@@ -49,7 +49,7 @@ def show_status(status: Mapping[str, Any]) -> None:
         )
     show(table)
     _show_validation(stages)
-    _show_driving_by_stage(stages)
+    _show_episodes_by_stage(stages)
     out.print()
     for name, stage in stages.items():
         for warning in stage.get("warnings", ()):
@@ -68,14 +68,14 @@ def show_status(status: Mapping[str, Any]) -> None:
             say(out, f"{name} best", "dim", f"{short_path(stage['best_model'])} ({found})")
 
 
-def show_driving(result: Mapping[str, Any]) -> None:
+def show_episodes(result: Mapping[str, Any]) -> None:
     scripted = result.get("scripted")
     beside = ["scripted score", "scripted arrived"] if scripted else []
     table = new_table("Held-out episodes", ["task"], ["score", "arrived", "valid", *beside])
-    for task, figures in [*result["tasks"].items(), ("all", result)]:
-        cells = [number("score", figures["score"]), arrivals(figures), number("valid", figures["valid"])]
+    for task, metrics in [*result["tasks"].items(), ("all", result)]:
+        cells = [number("score", metrics["score"]), arrivals(metrics), number("valid", metrics["valid"])]
         if scripted:
-            theirs = scripted if figures is result else scripted["tasks"][task]
+            theirs = scripted if metrics is result else scripted["tasks"][task]
             cells += [number("score", theirs["score"]), arrivals(theirs)]
         table.add_row(harmless(task), *cells)
     show(table)
@@ -83,15 +83,15 @@ def show_driving(result: Mapping[str, Any]) -> None:
         out.print(note, style="dim")
 
 
-def show_figures(figures: Mapping[str, Any]) -> None:
-    numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+def show_metrics(metrics: Mapping[str, Any]) -> None:
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
     trained_on = numbers.pop("trained_on", 0)
     rows = f"Rows ({trained_on:,} of them trained on, so not held out)" if trained_on else "Held-out rows"
-    table = new_table(f"{rows}, scored as in {figures['scored_as']}", [], numbers)
+    table = new_table(f"{rows}, scored as in {metrics['scored_as']}", [], numbers)
     table.add_row(*(number(name, value) for name, value in numbers.items()))
     show(table)
     for fate in ("dropped", "truncated"):
-        for reason, count in figures[fate].items():
+        for reason, count in metrics[fate].items():
             say(out, fate, "yellow", f"{count:,} row(s): {reason}")
 
 
@@ -111,12 +111,12 @@ def _show_validation(stages: Mapping[str, Any]) -> None:
         show(table)
 
 
-def _show_driving_by_stage(stages: Mapping[str, Any]) -> None:
+def _show_episodes_by_stage(stages: Mapping[str, Any]) -> None:
     for models in drivers_by_worlds((name, stage["from"], stage) for name, stage in stages.items()):
         scripted, tasks = scripted_of(models), [*models.values()][-1]["tasks"]
         table = new_table("Held-out driving scores", ["driver"], [*tasks, "mean", "arrived", "valid"])
         for label, result in (models | scripted).items():
-            scores = [figures["score"] for figures in (*result["tasks"].values(), result)]
+            scores = [metrics["score"] for metrics in (*result["tasks"].values(), result)]
             cells = [*(number("score", score) for score in scores), arrivals(result), number("valid", result["valid"])]
             table.add_row(harmless(label), *cells, style="dim" if label in scripted else "")
         show(table)

@@ -13,7 +13,7 @@ from raytune_ft.core.credentials import is_secret_variable, swap_in_urls
 
 PLACEHOLDER = "<secret>"
 VARIABLE_PREFIX = "RAYTUNE_FT_SECRET_"  # of the variables that take over the secrets which a job file spells out
-_SHORTEST_MASKED = 6  # a shorter value would blank out ordinary words and figures
+_SHORTEST_MASKED = 6  # a shorter value would blank out ordinary words and metrics
 _variables: set[str] = set()
 
 

@@ -66,7 +66,7 @@ class EnvSpec(Choice):
         return self._digest(OPTIONS.get(self.use), _ONLY_HOW_IT_RUNS, **by_content)
 
 
-class _Driven(Settings):
+class _OnEnv(Settings):
     env: EnvSpec
     driver: str | None = None  # the environment's first if left out
 
@@ -80,13 +80,13 @@ class _Driven(Settings):
         return digest_of(self.model_dump(mode="json", exclude_defaults=True) | {"env": self.env.fingerprint()})
 
 
-class EnvData(_Driven):
+class EnvData(_OnEnv):
     episodes: PositiveInt = 60  # in all, spread over the tasks
     per_episode: PositiveInt = 12  # the most rows that one episode gives
     stray: float | None = Field(None, ge=0, le=1)  # the chance, at each step, of a few careless ones
 
 
-class EnvEval(_Driven):
+class EnvEval(_OnEnv):
     episodes: PositiveInt = 10  # per task
     max_steps: PositiveInt | None = None
     max_answer_tokens: PositiveInt | None = None  # ANSWER_TOKENS, or what a grpo stage samples if that is more

@@ -62,7 +62,7 @@ def drive_once(policy: Policy | None, pool: Pool, settings: EnvEval, task: str, 
 
 
 def without_replays(record: dict[str, Any]) -> dict[str, Any]:
-    """A stage's record for printing: the answers of whole episodes would bury its figures."""
+    """A stage's record for printing: the answers of whole episodes would bury its metrics."""
     return {
         key: without_replays(value) if isinstance(value, dict) else value
         for key, value in record.items()

@@ -1,21 +1,21 @@
-"""Held-out figures, kept as sums for each row so that no mean is ever a mean of batch means."""
+"""Held-out metrics, kept as sums for each row so that no mean is ever a mean of batch means."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-Part = tuple[float, float]  # a figure's sum over one row, and that row's weight in the mean
-RowFigures = dict[str, Part]
+Part = tuple[float, float]  # a metric's sum over one row, and that row's weight in the mean
+RowMetrics = dict[str, Part]
 _T_975 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
 
-def of_rows(terms: Mapping[str, Any]) -> list[RowFigures]:
+def of_rows(terms: Mapping[str, Any]) -> list[RowMetrics]:
     """From tensors with one value for each row. Every row weighs the same."""
     rows = zip(*(values.tolist() for values in terms.values()), strict=True)
     return [{name: (value, 1) for name, value in zip(terms, row, strict=True)} for row in rows]
 
 
-def means(rows: Iterable[RowFigures]) -> dict[str, float]:
+def means(rows: Iterable[RowMetrics]) -> dict[str, float]:
     parts: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
         for name, part in row.items():

@@ -1,4 +1,4 @@
-"""Answers and held-out figures from a GGUF file, computed by llama.cpp."""
+"""Answers and held-out metrics from a GGUF file, computed by llama.cpp."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from raytune_ft.core.threads import map_at_once
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.data.turns import PLAIN_TEMPLATE
-from raytune_ft.evaluation.metrics import RowFigures, means
+from raytune_ft.evaluation.metrics import RowMetrics, means
 from raytune_ft.export.gguf.server import LlamaServer, has_chat_template, serve
 from raytune_ft.models.identity import context_length
 from raytune_ft.stage.model_settings import ModelSpec
@@ -67,7 +67,7 @@ def score_gguf(
     kind = detect_kind(sources)
     if kind not in ("cpt", "sft", "mcq"):
         raise InputError(
-            f"{sources[0].path} holds {kind} rows, whose figures need a reference model or rewards. A GGUF file is "
+            f"{sources[0].path} holds {kind} rows, whose metrics need a reference model or rewards. A GGUF file is "
             "scored on text, completions, chats and multiple-choice questions; use the merged model for these"
         )
     if tokenizer_of is None and not file.with_name("merged").is_dir():
@@ -89,20 +89,20 @@ def score_gguf(
             raise InputError(f"the tokenizer of '{tokenizer_of.path}' is not that of {file.name}: {differences[0]}")
         if kind == "mcq":
             encode = McqEncoder(tokenizer, rendering)
-            figures = means(_question_figures(server, encode(row)) for row in prepared.validation)
+            metrics = means(_question_metrics(server, encode(row)) for row in prepared.validation)
         else:
-            figures = means(_text_figures(server, row) for row in prepared.validation)
+            metrics = means(_text_metrics(server, row) for row in prepared.validation)
     counts = {name: prepared.report.validation[name] for name in ("rows", "trained_on", "dropped", "truncated")}
-    return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": kind}
+    return {"loss": None, "accuracy": None, **metrics, **counts, "scored_as": kind}
 
 
-def _text_figures(server: LlamaServer, row: dict[str, Any]) -> RowFigures:
+def _text_metrics(server: LlamaServer, row: dict[str, Any]) -> RowMetrics:
     ids = row["input_ids"]
     places = [place for place in range(1, len(ids)) if row["labels"][place] >= 0]
     return {"loss": (-sum(server.logprobs(ids[:place], [ids[place]])[0] for place in places), len(places))}
 
 
-def _question_figures(server: LlamaServer, row: dict[str, Any]) -> RowFigures:
+def _question_metrics(server: LlamaServer, row: dict[str, Any]) -> RowMetrics:
     digits = server.logprobs(row["input_ids"], row["option_ids"])
     return {"loss": (-digits[row["answer"]], 1), "accuracy": (digits.index(max(digits)) == row["answer"], 1)}
 

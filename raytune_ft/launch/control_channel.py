@@ -10,11 +10,11 @@ _NAMESPACE = "raytune-ft"
 
 
 @dataclass(frozen=True)
-class Mailbox:
+class ControlChannel:
     address: str
 
-    def below(self, name: str) -> "Mailbox":
-        return Mailbox(f"{self.address}/{name}")
+    def below(self, name: str) -> "ControlChannel":
+        return ControlChannel(f"{self.address}/{name}")
 
     def put(self, name: str, note: Any) -> None:
         internal_kv._internal_kv_put(f"{self.address}/{name}", json.dumps(note), namespace=_NAMESPACE)

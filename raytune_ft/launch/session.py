@@ -17,7 +17,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.stage.base import Stage, StageTask
 
 if TYPE_CHECKING:
-    from raytune_ft.launch.worker import Crew
+    from raytune_ft.launch.worker import RunResources
 
 
 class Watcher:
@@ -57,7 +57,7 @@ class Session:
     watcher: Watcher
     _stack: ExitStack
     signals: StopSignals = field(default_factory=StopSignals)
-    crew: "Crew" = field(init=False)
+    run_resources: "RunResources" = field(init=False)
     _has_worked: bool = False
 
     @classmethod
@@ -112,7 +112,12 @@ class Session:
             with self.signals.deferred():
                 failures = self.job.resources.max_failures
                 return run_stage(
-                    stage, task, self.crew, max_failures=failures, should_stop=should_stop, is_the_only_one=True
+                    stage,
+                    task,
+                    self.run_resources,
+                    max_failures=failures,
+                    should_stop=should_stop,
+                    is_the_only_one=True,
                 )
         finally:
             self.watcher.finished(task)
@@ -124,7 +129,7 @@ class Session:
         from raytune_ft.launch.actors import Pools
         from raytune_ft.launch.capacity import find_room
         from raytune_ft.launch.reward_models import RewardModels
-        from raytune_ft.launch.worker import Crew
+        from raytune_ft.launch.worker import RunResources
 
         resources, models = self.job.resources, RewardModels(self.job, to_run)
         placement = find_room(
@@ -138,7 +143,7 @@ class Session:
         self.watcher.placed(placement, resources.workers)
         needed = {pool for name in to_run for pool in self.job.stages[name].pools}
         pools = models.start_beside(Pools.start(needed, resources, placement), placement)
-        self.crew = Crew(self.store, placement, pools, on_cluster=not runtime.is_private)
+        self.run_resources = RunResources(self.store, placement, pools, on_cluster=not runtime.is_private)
 
 
 @contextmanager

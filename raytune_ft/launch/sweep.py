@@ -18,7 +18,7 @@ from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.stage.base import Stage, StageTask
-from raytune_ft.training.fresh_episodes import FreshDriving
+from raytune_ft.training.fresh_episodes import FreshEpisodes
 from raytune_ft.training.stage import TrainingStage
 
 Run = Callable[[Stage, StageTask], dict[str, Any]]
@@ -78,16 +78,16 @@ def _confirm(plan: SweepPlan, queue: TrialQueue, best: Trial, run: Run) -> dict[
     metric, own = plan.sweep.metric, queue.ledger.trials[0]
 
     def fresh(trial: Trial) -> list[Part]:
-        if not plan.is_driven(metric):
+        if not plan.is_episodic(metric):
             return judging.fresh_rows(metric, queue.folder(trial))
-        return judging.fresh_episodes(metric, run(*_fresh_driving(plan, trial))["driving"])
+        return judging.fresh_episodes(metric, run(*_fresh_episodes(plan, trial))["driving"])
 
-    unit = "validation rows" if not plan.is_driven(metric) else "episodes" if metric.endswith("score") else "tasks"
+    unit = "validation rows" if not plan.is_episodic(metric) else "episodes" if metric.endswith("score") else "tasks"
     theirs = fresh(own) if own.state == "done" and own is not best else None
     return judging.confirmation(metric, unit, fresh(best), theirs, own_won=own is best)
 
 
-def _fresh_driving(plan: SweepPlan, trial: Trial) -> tuple[Stage, StageTask]:
+def _fresh_episodes(plan: SweepPlan, trial: Trial) -> tuple[Stage, StageTask]:
     job = plan.job(None if trial.is_own else trial.params)
     trained, stage = plan.chain(job)[-1], job.stages[plan.stage]
     stage = stage.for_task(trained)
@@ -102,4 +102,4 @@ def _fresh_driving(plan: SweepPlan, trial: Trial) -> tuple[Stage, StageTask]:
         start=trained.source.at(trained.folder.model),
         workers=1,
     )
-    return FreshDriving(eval=episodes, rendering=stage.rendering(job.seed)), task
+    return FreshEpisodes(eval=episodes, rendering=stage.rendering(job.seed)), task

@@ -20,7 +20,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 from raytune_ft.core.files import NO_ROOM
-from raytune_ft.launch.worker import Attempt, Crew
+from raytune_ft.launch.worker import Attempt, RunResources
 from raytune_ft.pipeline.inputs import Inputs
 from raytune_ft.pipeline.store import RunStore, TakenOver
 from raytune_ft.stage.base import Stage, StageTask
@@ -35,7 +35,7 @@ _PATIENCE_SECONDS = 10
 def run_stage(
     stage: Stage,
     task: StageTask,
-    crew: Crew,
+    run_resources: RunResources,
     *,
     max_failures: int,
     should_stop: Callable[[], bool],
@@ -45,14 +45,16 @@ def run_stage(
 
     The only stage under way can be given up while it waits for a node, since Ray frees all when the driver leaves.
     """
-    settings, store = stage.model_dump(mode="json", by_alias=True), crew.store
+    settings, store = stage.model_dump(mode="json", by_alias=True), run_resources.store
     lost, lacking = 0, set[str]()
     try:
         while lost <= max_failures:
             task.folder.start_attempt(lost)
             store.send_progress(task.folder)
-            inputs = Inputs.gather(stage, task, store, lacking) if crew.on_cluster else Inputs()
-            attempt = Attempt(settings, task, inputs, crew, crew.mailbox(task.key).below(uuid.uuid4().hex))
+            inputs = Inputs.gather(stage, task, store, lacking) if run_resources.on_cluster else Inputs()
+            attempt = Attempt(
+                settings, task, inputs, run_resources, run_resources.channel(task.key).below(uuid.uuid4().hex)
+            )
             error, failures = _try_once(attempt, should_stop, _PATIENCE_SECONDS if is_the_only_one else math.inf)
             store.require_held()
             store.fetch_outcome(task.folder)
@@ -72,7 +74,7 @@ def run_stage(
             logger.warning("stage %s lost a worker (%d of %d allowed): %s", task.name, lost, max_failures, error)
             if "running low on memory" in str(error):
                 raise RunError(f"stage {task.name} failed: it ran out of memory. {MEMORY_ADVICE}")
-        cause = "causes are lost nodes and" if crew.on_cluster else "cause is"
+        cause = "causes are lost nodes and" if run_resources.on_cluster else "cause is"
         raise RunError(
             f"stage {task.name} failed: a worker was killed {lost} time(s), more than "
             f"resources.max_failures allows. The usual {cause} running out of memory. {MEMORY_ADVICE}"
@@ -99,7 +101,7 @@ def _try_once(
     attempt: Attempt, should_stop: Callable[[], bool], patience: float
 ) -> tuple[BaseException | None, list[dict[str, Any]]]:
     errors: list[BaseException] = []
-    task, crew = attempt.task, attempt.crew
+    task, run_resources = attempt.task, attempt.run_resources
     scratch = task.folder.path / f".attempt-{uuid.uuid4().hex[:8]}"  # for Ray Train's controller, on this node
 
     def fit() -> None:
@@ -114,7 +116,7 @@ def _try_once(
     scratch.mkdir()
     attempt.order("go")
     thread = threading.Thread(target=fit, daemon=True)  # on the main thread, fit() takes over SIGINT and can exit 0
-    news, stopped_at = Paced(lambda: crew.store.fetch_progress(task.folder)), math.inf
+    news, stopped_at = Paced(lambda: run_resources.store.fetch_progress(task.folder)), math.inf
     try:
         thread.start()
         while thread.is_alive() and (time.monotonic() - stopped_at < patience or attempt.has_begun()):
@@ -125,15 +127,15 @@ def _try_once(
             news.tick()
             thread.join(_TICK_SECONDS)
         if errors:
-            crew.release_workers(task.key)
+            run_resources.release_workers(task.key)
         return next(iter(errors), None), attempt.failures()
     finally:
-        attempt.mailbox.clear()
+        attempt.channel.clear()
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _trainer(attempt: Attempt, scratch: Path) -> DataParallelTrainer:
-    placement, workers = attempt.crew.placement, attempt.task.workers
+    placement, workers = attempt.run_resources.placement, attempt.task.workers
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(placement.cpus)))
     options = {
         "scaling_config": ScalingConfig(

@@ -12,7 +12,7 @@ from ray import tune
 from raytune_ft.core.errors import Interrupted
 from raytune_ft.core.files import read_rows
 from raytune_ft.launch.train import run_stage
-from raytune_ft.launch.worker import Crew
+from raytune_ft.launch.worker import RunResources
 from raytune_ft.pipeline.sweep.judging import final_value, ranking_value
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.pipeline.sweep.plan import SweepPlan
@@ -25,7 +25,7 @@ class TrialRunner:
     """It is a part of the driver, and runs on the driver's node: it reads the job's files and the ledger."""
 
     plan: SweepPlan
-    crew: Crew
+    run_resources: RunResources
     scratch: Path
 
     def request_stop(self, number: int) -> None:
@@ -61,7 +61,7 @@ class TrialRunner:
                 if task.folder.result() is None:
                     failures = job.resources.max_failures
                     stage = job.stages[task.name]
-                    run_stage(stage, task, self.crew, max_failures=failures, should_stop=should_stop)
+                    run_stage(stage, task, self.run_resources, max_failures=failures, should_stop=should_stop)
         report_rungs()
         return final_value(self.plan, swept.folder)
 
@@ -75,7 +75,7 @@ class TrialRunner:
             for row in read_rows(task.folder.evaluations):
                 # A stage that an ordinary run trained has evaluations at other steps, and not row by row.
                 is_whole = metric in row and (
-                    self.plan.is_driven(metric) or task.folder.row_figures(row["step"]).exists()
+                    self.plan.is_episodic(metric) or task.folder.row_metrics(row["step"]).exists()
                 )
                 if (rung := rungs.get(row["step"])) and rung not in reported and is_whole:
                     reported.add(rung)

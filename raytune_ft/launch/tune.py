@@ -31,8 +31,8 @@ def search(session: Session, plan: SweepPlan, queue: TrialQueue) -> None:
     scratch = plan.store.path / ".tune"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    runner = TrialRunner(plan, session.crew, scratch)
-    fits = session.crew.placement.room // session.job.resources.workers
+    runner = TrialRunner(plan, session.run_resources, scratch)
+    fits = session.run_resources.placement.room // session.job.resources.workers
     trials = _Trials(queue, runner)
     beside_the_driver = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}]
     room = tune.PlacementGroupFactory([_TRIAL_DRIVER], bundle_label_selector=beside_the_driver)
@@ -122,8 +122,8 @@ class _Trials(_KeptInTheLedger, Searcher):
                 result if result and "state" in result else {"state": "failed", "note": "its driver died"}
             )
             if outcome is not result and trial.key:
-                self.runner.crew.release_workers(trial.key)
-                self.runner.crew.mailbox(trial.key).clear()
+                self.runner.run_resources.release_workers(trial.key)
+                self.runner.run_resources.channel(trial.key).clear()
             state, out_of_time = outcome["state"], False
             if state == "stopped" and trial.number not in self._rejected:
                 state, out_of_time = ("pending", False) if self._interrupted else ("stopped", True)

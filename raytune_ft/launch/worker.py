@@ -17,11 +17,11 @@ from ray.util.placement_group import PlacementGroup
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.launch import nodes
 from raytune_ft.launch.actors import Pools
-from raytune_ft.launch.control_channel import Mailbox
+from raytune_ft.launch.control_channel import ControlChannel
 from raytune_ft.launch.placement import Placement
 from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.pipeline.working_directory import Workplace
+from raytune_ft.pipeline.working_directory import WorkingDirectory
 from raytune_ft.speed.imports import import_training_libraries
 from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.failures import explain, is_lost_peer
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Crew:
+class RunResources:
     """What the stages of one run or sweep are carried out with."""
 
     store: RunStore
@@ -40,42 +40,42 @@ class Crew:
     pools: Pools
     on_cluster: bool
 
-    def mailbox(self, key: str) -> Mailbox:
-        return Mailbox(f"{self.store.holder}/{key}")
+    def channel(self, key: str) -> ControlChannel:
+        return ControlChannel(f"{self.store.holder}/{key}")
 
     def release_workers(self, key: str) -> None:
         """Frees what a stage's workers had reserved. Ray Train does so itself, unless its controller was killed."""
-        for group in self.mailbox(key).all("group"):
+        for group in self.channel(key).all("group"):
             ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One try at a stage. It lasts while its mailbox holds an order: to go on, or to stop."""
+    """One try at a stage. It lasts while its channel holds an order: to go on, or to stop."""
 
     settings: dict[str, Any]  # not the stage itself, since a user's own class can't be unpickled elsewhere
     task: StageTask
     inputs: Inputs
-    crew: Crew
-    mailbox: Mailbox
+    run_resources: RunResources
+    channel: ControlChannel
 
     def order(self, what: str) -> None:
-        self.mailbox.put("order", what)
+        self.channel.put("order", what)
 
     def has_begun(self) -> bool:
-        return self.mailbox.get("group") is not None
+        return self.channel.get("group") is not None
 
     def failures(self) -> list[dict[str, Any]]:
         """The errors that workers raised themselves, in order. None where they were killed, or lost each other."""
-        return sorted(self.mailbox.all("failure"), key=lambda note: note["time"])
+        return sorted(self.channel.all("failure"), key=lambda note: note["time"])
 
     def work(self) -> None:
         logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
         logging.getLogger("raytune_ft").setLevel(logging.INFO)
         rank = ray.train.get_context().get_world_rank()
         if rank == 0 and (group := ray.util.get_current_placement_group()):
-            self.mailbox.put("group", group.id.hex())
-        place = Workplace(self.crew.store, self.task, self.inputs)
+            self.channel.put("group", group.id.hex())
+        place = WorkingDirectory(self.run_resources.store, self.task, self.inputs)
         found_unsealed = place.task.folder.unsealed_checkpoints()  # they may lack nothing but the manifest
         try:
             self._work_at(place, rank)
@@ -93,19 +93,19 @@ class Attempt:
                     "time": time.time(),
                     "traceback": traceback.format_exc(),
                 }
-                self.mailbox.below(str(rank)).put("failure", note)
+                self.channel.below(str(rank)).put("failure", note)
             raise
 
-    def _work_at(self, place: Workplace, rank: int) -> None:
-        store, pools = self.crew.store, self.crew.pools
+    def _work_at(self, place: WorkingDirectory, rank: int) -> None:
+        store, pools = self.run_resources.store, self.run_resources.pools
         first_on_node = self._is_first_in_its_mirror(place, rank)
         context = StageContext(
             place.task,
             pools.simulators,
             pools.scorers,
-            device=self.crew.placement.device,
+            device=self.run_resources.placement.device,
             rank=rank,
-            stop_requested=lambda: self.mailbox.get("order") != "go",
+            stop_requested=lambda: self.channel.get("order") != "go",
             mirror=place.mirror,
             first_on_node=first_on_node,
         )
@@ -133,17 +133,17 @@ class Attempt:
                 Device(context.device).cap_memory(self.task.gpu_memory_gb)
             stage.run_and_record(context)
 
-    def _is_first_in_its_mirror(self, place: Workplace, rank: int) -> bool:
+    def _is_first_in_its_mirror(self, place: WorkingDirectory, rank: int) -> bool:
         """Ray's local rank goes by address, and containers with disks of their own can have the same one."""
         if place.mirror is None or self.task.workers == 1:
             return True
         mark = place.mirror.mark()
-        self.mailbox.below(str(rank)).put("mirror", [mark, rank])
+        self.channel.below(str(rank)).put("mirror", [mark, rank])
         barrier()
-        return not any(theirs == mark and other < rank for theirs, other in self.mailbox.all("mirror"))
+        return not any(theirs == mark and other < rank for theirs, other in self.channel.all("mirror"))
 
     def _end_if_orphaned(self) -> None:
         """Ray ends a dead driver's workers, but not those of one that is frozen or cut off."""
-        if self.mailbox.get("order") is None or not self.crew.store.is_held():
+        if self.channel.get("order") is None or not self.run_resources.store.is_held():
             logger.error("the driver of stage %s is gone or has been replaced", self.task.name)
             os._exit(1)

@@ -42,7 +42,7 @@ def answerer_for(spec: ModelSpec) -> Callable[[list[Prompt], int], list[str]]:
 
 
 def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
-    """The figures that the stage which trained the model would give for these rows as its validation."""
+    """The metrics that the stage which trained the model would give for these rows as its validation."""
     origin, device = _origin(spec), Device.best()
     stage, record = _stage_for(origin, sources)
     seed, tokenizer = origin.get("seed", 42), load_tokenizer(spec)
@@ -66,9 +66,9 @@ def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
     budget = micro_tokens(stage.train, device.kind)
     parts = ValidatorParts(prepared.validation, tokenizer, starting_model, InProcessPool(Scorers), seed, True, budget)
     with nullcontext() if origin.get("needs_dtype") else device.autocast():
-        figures = means(stage.validator(parts)(loaded(spec)))
+        metrics = means(stage.validator(parts)(loaded(spec)))
     counts = {name: prepared.report.validation[name] for name in ("rows", "trained_on", "dropped", "truncated")}
-    return {"loss": None, "accuracy": None, **figures, **counts, "scored_as": stage.kind}
+    return {"loss": None, "accuracy": None, **metrics, **counts, "scored_as": stage.kind}
 
 
 def _origin(spec: ModelSpec) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from raytune_ft.storage.mirror import Mirror
 logger = logging.getLogger(__name__)
 
 
-class Workplace:
+class WorkingDirectory:
     """`store` and `task` are as the driver sees them; `self.task` has the paths of this node."""
 
     def __init__(self, store: RunStore, task: StageTask, inputs: Inputs) -> None:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from raytune_ft.report.drawing import COLOURS, SERIES_COLOURS, Chart, Key, inline_svg, new_axes, tick_text
-from raytune_ft.report.gains import is_driven
+from raytune_ft.report.gains import is_episodic
 from raytune_ft.report.logs import Series
 from raytune_ft.report.run import StageReport
 
@@ -68,7 +68,7 @@ def stage_charts(stage: StageReport) -> tuple[list[Chart], list[Chart]]:
 
 
 def _episodes(stage: StageReport) -> Iterator[_Plan]:
-    scores = [name for name in stage.held_out if is_driven(name) and name.endswith(".score")]
+    scores = [name for name in stage.held_out if is_episodic(name) and name.endswith(".score")]
     tasks = {name[len("eval.") : -len(".score")]: name for name in scores if name != "eval.score"}
     lines = {"all tasks": "eval.score"} | (tasks if 1 < len(tasks) < len(SERIES_COLOURS) else {})
     yield _Plan("Held-out episode score", "On worlds that training never sees.", lines)

@@ -7,14 +7,14 @@ from typing import Any
 from raytune_ft.evaluation.metrics import interval
 from raytune_ft.pipeline.sweep.plan import is_maximized
 from raytune_ft.report.run import Run, StageReport
-from raytune_ft.report.words import counted, figure_name, number
+from raytune_ft.report.words import counted, metric_name, number
 
 _LEADING = ("eval.score", "eval.reward", "eval.accuracy", "eval.loss", "eval.arrived", "eval.valid")
 
 
 @dataclass(frozen=True)
 class Gain:
-    figure: str
+    metric: str
     before: float
     after: float
     step: int = 0
@@ -22,7 +22,7 @@ class Gain:
 
     @property
     def name(self) -> str:
-        return figure_name(self.figure)
+        return metric_name(self.metric)
 
     @property
     def trend(self) -> str:
@@ -30,10 +30,10 @@ class Gain:
             return "unchanged"
         if self.span and self.span[0] <= 0 <= self.span[1]:
             return "unclear"
-        return "better" if (self.after > self.before) == is_maximized(self.figure) else "worse"
+        return "better" if (self.after > self.before) == is_maximized(self.metric) else "worse"
 
     def text(self, value: float) -> str:
-        return number(self.figure, round(value) if self.figure == "eval.arrived" else value)
+        return number(self.metric, round(value) if self.metric == "eval.arrived" else value)
 
     @property
     def change(self) -> str:
@@ -57,9 +57,9 @@ def stage_gains(stage: StageReport) -> list[Gain]:
     ]
 
     def place(gain: Gain) -> tuple[int, float]:
-        if gain.figure.startswith("eval.rewards."):
-            return len(_LEADING), -abs(stage.reward_weights.get(gain.figure.removeprefix("eval.rewards."), 0))
-        return _LEADING.index(gain.figure) if gain.figure in _LEADING else len(_LEADING) + 1, 0
+        if gain.metric.startswith("eval.rewards."):
+            return len(_LEADING), -abs(stage.reward_weights.get(gain.metric.removeprefix("eval.rewards."), 0))
+        return _LEADING.index(gain.metric) if gain.metric in _LEADING else len(_LEADING) + 1, 0
 
     return sorted(gains, key=place)
 
@@ -67,18 +67,18 @@ def stage_gains(stage: StageReport) -> list[Gain]:
 def leading_gain(stage: StageReport) -> Gain | None:
     """Accuracy moves in whole rows, so where it stands still the loss says more."""
     gains = stage_gains(stage)
-    if len(gains) > 1 and gains[0].figure == "eval.accuracy" and gains[0].trend == "unchanged":
+    if len(gains) > 1 and gains[0].metric == "eval.accuracy" and gains[0].trend == "unchanged":
         return gains[1]
     return next(iter(gains), None)
 
 
-def is_driven(figure: str) -> bool:
+def is_episodic(figure: str) -> bool:
     """Whether it comes from whole episodes, not from validation rows."""
     return figure.rpartition(".")[2] in ("score", "valid", "arrived") and not figure.startswith("eval.rewards.")
 
 
 def measured_on(stage: StageReport, figure: str) -> str:
-    if not is_driven(figure):
+    if not is_episodic(figure):
         return counted(stage.held_out_rows, "held-out row") if stage.held_out_rows else "held-out rows"
     driving = stage.facts.get("driving")
     return counted(driving["episodes"], "held-out episode") if driving else "held-out episodes"

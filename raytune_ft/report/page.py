@@ -65,9 +65,9 @@ def _stage_contents(stage: StageReport) -> dict[str, Any]:
     return {
         "stage": stage,
         "lead": lead,
-        "measured_on": lead and gains.measured_on(stage, lead.figure),
-        "other_gains": [gain for gain in every_gain if gain != lead and not gain.figure.endswith(".score")][:2],
-        "row_gains": [gain for gain in every_gain if not gains.is_driven(gain.figure)],
+        "measured_on": lead and gains.measured_on(stage, lead.metric),
+        "other_gains": [gain for gain in every_gain if gain != lead and not gain.metric.endswith(".score")][:2],
+        "row_gains": [gain for gain in every_gain if not gains.is_episodic(gain.metric)],
         "examples": answers.before_and_after(stage),
         "groups": answers.sampled_groups(stage),
         "charts": main_charts,

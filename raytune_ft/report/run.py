@@ -103,7 +103,7 @@ def _read_stage(
         facts["error"] = masked(error)
     state = "done" if result else facts.get("state", "pending")
     places = result["files"] if result else {}
-    rows = run.unless_damaged(read_json, folder.row_figures(result.get("steps", 0))) if result else None
+    rows = run.unless_damaged(read_json, folder.row_metrics(result.get("steps", 0))) if result else None
     stage = StageReport(
         name=name,
         kind=planned["kind"].rpartition(":")[2],

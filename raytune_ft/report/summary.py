@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raytune_ft.report.gains import leading_gain, measured_on, whole_drive
 from raytune_ft.report.run import Run, StageReport
-from raytune_ft.report.words import counted, figure_name, number, spoken_duration
+from raytune_ft.report.words import counted, metric_name, number, spoken_duration
 
 _GO_ON = "Run the same command to go on."
 _OVERFIT = 1.05  # of the lowest held-out loss
@@ -71,7 +71,7 @@ def outcome(run: Run) -> tuple[str, str] | None:
         gain, first, last = driven
         headline = f"The held-out episode score {gain.movement}{', which could be chance' * (gain.trend == 'unclear')}."
         start = "the base model" if first.parent == "model" else f"the start of stage {first.name}"
-        detail = f"From {start} to the end of stage {last.name}, on {measured_on(last, gain.figure)}."
+        detail = f"From {start} to the end of stage {last.name}, on {measured_on(last, gain.metric)}."
         if scripted := last.facts["driving"].get("scripted"):
             detail += f" The scripted driver “{scripted['driver']}” scores {scripted['score']:.3f} on them."
         return headline, detail
@@ -79,8 +79,8 @@ def outcome(run: Run) -> tuple[str, str] | None:
     if len(judged) == 1:
         [(stage, gain)] = judged
         so_far = "" if stage.state == "done" else f", up to step {gain.step:,}"
-        lower = " Lower is better." if gain.figure.endswith("loss") else ""
-        detail = f"Stage {stage.name}{so_far}, on {measured_on(stage, gain.figure)}.{lower}"
+        lower = " Lower is better." if gain.metric.endswith("loss") else ""
+        detail = f"Stage {stage.name}{so_far}, on {measured_on(stage, gain.metric)}.{lower}"
         return f"The held-out {gain.name} {gain.movement}.", detail
     if judged:
         better = sum(gain.trend == "better" for _, gain in judged)
@@ -121,7 +121,7 @@ def _of_stage(stage: StageReport) -> Iterator[str]:
             )
     if (best := facts.get("best")) and stage.files.get("best_model") not in (None, stage.files.get("model")):
         yield (
-            f"the model was at its best at step {best['step']:,} ({figure_name(best['figure'])} "
+            f"the model was at its best at step {best['step']:,} ({metric_name(best['figure'])} "
             f"{number(best['figure'], best['value'])}), not at its last. It is kept in {stage.files['best_model']}"
         )
     if (driving := facts.get("driving")) and sum(driving["cut_short"].values()) > driving["episodes"] / 2:

@@ -8,10 +8,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from raytune_ft.report.curves import draw_series, step_axes
 from raytune_ft.report.drawing import COLOURS, Chart, Key, inline_svg, label_text, new_axes, tick_text
-from raytune_ft.report.gains import is_driven
+from raytune_ft.report.gains import is_episodic
 from raytune_ft.report.logs import Series, read_series
 from raytune_ft.report.run import Run
-from raytune_ft.report.words import figure_name, setting, short_names
+from raytune_ft.report.words import metric_name, setting, short_names
 from raytune_ft.stage.folder import StageFolder
 
 Trial = dict[str, Any]
@@ -35,9 +35,9 @@ def trial_curves(run: Run, sweep: dict[str, Any]) -> list[Chart]:
         steps = run.unless_damaged(read_series, folder.metrics, _ROWS_OF_A_TRIAL) or {}
         logs.append((trial, steps | (run.unless_damaged(read_series, folder.evaluations) or {})))
     trained = "reward" if any("reward" in log for _, log in logs) else "loss"
-    titles = {name: f"Held-out {figure_name(name)}" for name in (sweep["metric"], sweep["rung_metric"]) if name}
-    captions = {name: "On all validation rows; the table has half of them." for name in titles if not is_driven(name)}
-    titles[trained] = f"Training {figure_name(trained)}"
+    titles = {name: f"Held-out {metric_name(name)}" for name in (sweep["metric"], sweep["rung_metric"]) if name}
+    captions = {name: "On all validation rows; the table has half of them." for name in titles if not is_episodic(name)}
+    titles[trained] = f"Training {metric_name(trained)}"
     captions["reward"] = "Trials whose reward weights differ are on different scales here."
     limit = f" The best {_MOST_CURVES} trials are drawn." if len(started) > _MOST_CURVES else ""
     return [
@@ -79,7 +79,7 @@ def _against(sweep: dict[str, Any], path: str, name: str) -> Chart:
     legend = _legend(sweep, [trial for trial, _ in drawn if trial["value"] is not None], "dot")
     if any(trial["value"] is None for trial, _ in drawn):
         legend.append(Key("stopped or failed", "red", "cross"))
-    return Chart(f"Final {figure_name(sweep['metric'])} against {name}", inline_svg(axes), caption, legend)
+    return Chart(f"Final {metric_name(sweep['metric'])} against {name}", inline_svg(axes), caption, legend)
 
 
 def _places(axes: Axes, values: list[Any]) -> list[float | None]:

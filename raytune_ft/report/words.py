@@ -1,11 +1,11 @@
-"""Figures, settings and verdicts as text, alike on the page and in the terminal."""
+"""Metrics, settings and verdicts as text, alike on the page and in the terminal."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 _PERCENTAGES = ("valid", "accuracy", "top1")
-_FIGURE_NAMES = {"score": "episode score", "valid": "valid actions", "arrived": "arrivals", "reward": "weighted reward"}
+_METRIC_NAMES = {"score": "episode score", "valid": "valid actions", "arrived": "arrivals", "reward": "weighted reward"}
 _VERDICTS = {
     "better": "It is better than the job's own settings",
     "no better": "It is no better than the job's own settings, as far as these figures can tell",
@@ -38,11 +38,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def figure_name(figure: str) -> str:
+def metric_name(figure: str) -> str:
     name = figure.removeprefix("eval.")
     if name.startswith("rewards."):
         return f"{name.removeprefix('rewards.')} reward"
-    return _FIGURE_NAMES.get(name, name.replace("_", " "))
+    return _METRIC_NAMES.get(name, name.replace("_", " "))
 
 
 def arrivals(figures: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ def with_gaps_filled(scores: Tensor) -> Tensor:
     return scores.where(~scores.isnan() | scores.isnan().all(2, keepdim=True), usual)
 
 
-def signal_figures(scores: Tensor, weights: Tensor, names: list[str], scale: str, each_alone: bool) -> dict[str, float]:
+def signal_metrics(scores: Tensor, weights: Tensor, names: list[str], scale: str, each_alone: bool) -> dict[str, float]:
     """`scores` is [groups, answers, rewards], with NaN where a reward doesn't apply.
 
     The advantage is a sum of one part for each reward, made here as TRL makes it. A reward's share is its part's size
@@ -30,12 +30,12 @@ def signal_figures(scores: Tensor, weights: Tensor, names: list[str], scale: str
     silent = parts.sum(2).abs().amax(1) < _EQUAL
     if scale == "group" and not each_alone:
         parts = parts / (_deviation(parts.sum(2, keepdim=True).masked_fill(unscored, torch.nan)) + _TRL_EPSILON)
-    figures = {"no_signal_share": silent.float().mean().item()}
+    metrics = {"no_signal_share": silent.float().mean().item()}
     sizes = parts[~silent].nan_to_num().abs().sum((0, 1))
     if sizes.sum() > 0:
         shares = (sizes / sizes.sum()).tolist()
-        figures |= {f"rewards/{name}/advantage_share": share for name, share in zip(names, shares, strict=True)}
-    return figures
+        metrics |= {f"rewards/{name}/advantage_share": share for name, share in zip(names, shares, strict=True)}
+    return metrics
 
 
 def _deviation(centred: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from raytune_ft.training.stage import Alarms, Merit
+from raytune_ft.training.stage import Diagnostics, SelectionMetric
 
 _ROUNDS_IN_A_ROW = 5
 _CLEAR_FALL = 0.05  # of the best held-out score's size
@@ -21,14 +21,14 @@ _FRUITLESS = {
 }
 
 
-class RewardAlarms(Alarms):
+class RewardDiagnostics(Diagnostics):
     """Each warning is given once, and depends only on the rows seen, so a resumed stage gives the same ones."""
 
     def __init__(self, rounds: int) -> None:
         self._needed = min(rounds, _ROUNDS_IN_A_ROW)
         self._streaks: dict[str, list[int]] = {name: [] for name in _FRUITLESS}
         self._rewards: list[float] = []
-        self._best: tuple[int, Merit, int] | None = None  # its step, and how many rounds came before it
+        self._best: tuple[int, SelectionMetric, int] | None = None  # its step, and how many rounds came before it
         self._warnings: dict[str, str] = {}
 
     @property
@@ -45,18 +45,18 @@ class RewardAlarms(Alarms):
                 steps = f"steps {streak[0]} to {streak[-1]}" if len(streak) > 1 else f"step {streak[0]}"
                 self._warnings.setdefault(name, f"in {steps}, {_FRUITLESS[name]}")
 
-    def see_evaluation(self, step: int, merit: Merit) -> None:
-        if self._best is None or merit.value >= self._best[1].value:
-            self._best = step, merit, len(self._rewards)
+    def see_evaluation(self, step: int, current: SelectionMetric) -> None:
+        if self._best is None or current.value >= self._best[1].value:
+            self._best = step, current, len(self._rewards)
             return
         best_step, best, rounds = self._best
         span = min(_ROUNDS_COMPARED, max(1, (len(self._rewards) - rounds) // 2))
         first = max(0, rounds - span)
         then, now = self._rewards[first : max(rounds, span)], self._rewards[-span:]
-        if now and fmean(now) > fmean(then) and merit.value < best.value - _CLEAR_FALL * abs(best.value):
+        if now and fmean(now) > fmean(then) and current.value < best.value - _CLEAR_FALL * abs(best.value):
             self._warnings.setdefault(
                 "gamed",
                 f"from step {best_step} to {step} the reward rose ({fmean(then):.3g} to {fmean(now):.3g}) while the "
-                f"held-out {merit.figure} fell ({best.value:.3g} to {merit.value:.3g}). The rewards may favour "
+                f"held-out {current.metric} fell ({best.value:.3g} to {current.value:.3g}). The rewards may favour "
                 "something other than the task: read the samples, and run `raytune-ft rewards audit`",
             )

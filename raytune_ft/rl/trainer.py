@@ -7,7 +7,7 @@ from typing import Any
 from trl import GRPOTrainer
 from trl.trainer.utils import nanstd
 
-from raytune_ft.rl.advantages import signal_figures, with_gaps_filled
+from raytune_ft.rl.advantages import signal_metrics, with_gaps_filled
 from raytune_ft.rl.rollouts import Rollout
 from raytune_ft.rl.scoring import RoundScorer
 from raytune_ft.training.stage import TrainerParts
@@ -37,19 +37,19 @@ class PreparedGrpoTrainer(GRPOTrainer):
         each_alone = self.multi_objective_aggregation == "normalize_then_sum"
         if not each_alone:  # which leaves a missing score out by itself
             scores = with_gaps_filled(scores.view(-1, self.num_generations, len(self.reward_funcs))).view_as(scores)
-        figures = signal_figures(
+        metrics = signal_metrics(
             scores.cpu().view(-1, self.num_generations, len(self.reward_funcs)),
             self.reward_weights.cpu(),
             self.reward_func_names,
             self.scale_rewards,
             each_alone,
         )
-        for name, value in figures.items():
+        for name, value in metrics.items():
             self._metrics["train"][name].append(value)
         return scores
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        """Each reward's figures are of the scores that it gave, and not of those filled in."""
+        """Each reward's metrics are of the scores that it gave, and not of those filled in."""
         batch = super()._generate_and_score_completions(inputs)
         for name, scores in zip(self.reward_func_names, self._raw_scores.T, strict=True):
             given = scores[~scores.isnan()]

@@ -32,7 +32,7 @@ def accelerate(trainer: Any) -> FastPath:
 
 def _accelerate(trainer: Any) -> FastPath:
     if reason := _trainer_obstacle(trainer):
-        return _step_aside(reason)
+        return _fall_back(reason)
     models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
     plain_until_now = [model for model in models if not is_shared(model)]
     with trainer.accelerator.autocast():
@@ -59,7 +59,7 @@ def _speed_up_models(models: list[Any]) -> FastPath:
             return sharing
         if has_fused_head(lm := causal_lm(model)):
             if isinstance(forward := checked_forward(lm), str):
-                return _step_aside(forward)
+                return _fall_back(forward)
             forwards.append(forward)
     for forward in forwards:
         forward.lm.forward = forward
@@ -80,7 +80,7 @@ def _respect_labels_at_padding(trainer: Any) -> None:
     trainer.compute_loss = compute_same_loss
 
 
-def _step_aside(reason: str) -> FastPath:
+def _fall_back(reason: str) -> FastPath:
     logger.warning("Taking the plain path: %s.", reason)
     return FastPath(False, reason)
 

@@ -52,7 +52,7 @@ def keep_groups_together(trainer: Any) -> None:
 
 
 def skip_idle_rows(trainer: Any, forward: LabelledForward) -> None:
-    """Without a KL term, a row whose advantage is 0 has no gradient. It is still scored, for the logged figures."""
+    """Without a KL term, a row whose advantage is 0 has no gradient. It is still scored, for the logged metrics."""
     if not _is_sum_over_rows(trainer):
         return
     compute_loss = trainer._compute_loss

@@ -67,8 +67,8 @@ class StageFolder:
         """An adapter was trained on its weights, so `clean` keeps them."""
         write_whole(self.path / _BASE_MARK, "Adapters were trained on these weights, and need them.\n")
 
-    def row_figures(self, step: int) -> Path:
-        """Each validation row's own figures, from which a sweep ranks and makes its confidence intervals."""
+    def row_metrics(self, step: int) -> Path:
+        """Each validation row's own metrics, from which a sweep ranks and makes its confidence intervals."""
         return self.path / "validation" / f"step-{step}.json"
 
     def result(self) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Keeps the model with the best held-out figure, beside the last one."""
+"""Keeps the model with the best held-out metric, beside the last one."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -8,37 +8,37 @@ from typing import Any
 from raytune_ft.stage.folder import StageFolder
 from raytune_ft.stage.origin import read_origin
 from raytune_ft.training import ranks
-from raytune_ft.training.stage import Merit, TrainingStage
+from raytune_ft.training.stage import SelectionMetric, TrainingStage
 
-Figures = Mapping[str, Any]
+Metrics = Mapping[str, Any]
 
 
 class BestModel:
     """Every rank calls each method. The saved model's own record is the only state, so a resume needs nothing."""
 
-    def __init__(self, stage: TrainingStage, folder: StageFolder, save: Callable[[int, Figures, Path], None]) -> None:
+    def __init__(self, stage: TrainingStage, folder: StageFolder, save: Callable[[int, Metrics, Path], None]) -> None:
         self._stage, self._folder, self._save = stage, folder, save
 
-    def offer(self, step: int, figures: Figures) -> None:
-        if (merit := self._merit(figures)) and self._kept_instead_of(merit) is None:
-            self._save(step, figures, self._folder.best_model)
+    def offer(self, step: int, metrics: Metrics) -> None:
+        if (selection_metric := self._selection_metric(metrics)) and self._kept_instead_of(selection_metric) is None:
+            self._save(step, metrics, self._folder.best_model)
 
-    def record(self, last_step: int, figures: Figures) -> dict[str, Any]:
+    def record(self, last_step: int, metrics: Metrics) -> dict[str, Any]:
         """The entries for the stage's record. Where the last model is as good as any, it is the only one kept."""
-        if (merit := self._merit(figures)) is None:
+        if (selection_metric := self._selection_metric(metrics)) is None:
             return {}
-        step, best = self._kept_instead_of(merit) or (last_step, merit)
-        if best is merit:
+        step, best = self._kept_instead_of(selection_metric) or (last_step, selection_metric)
+        if best is selection_metric:
             ranks.on_first(lambda: shutil.rmtree(self._folder.best_model, ignore_errors=True))
         return {
-            "best": {"step": step, "figure": best.figure, "value": best.value},
-            "best_model": self._folder.model if best is merit else self._folder.best_model,
+            "best": {"step": step, "figure": best.metric, "value": best.value},
+            "best_model": self._folder.model if best is selection_metric else self._folder.best_model,
         }
 
-    def _merit(self, figures: Figures) -> Merit | None:
-        return self._stage.merit(figures) if self._stage.keep_best else None
+    def _selection_metric(self, metrics: Metrics) -> SelectionMetric | None:
+        return self._stage.selection_metric(metrics) if self._stage.keep_best else None
 
-    def _kept_instead_of(self, merit: Merit) -> tuple[int, Merit] | None:
+    def _kept_instead_of(self, selection_metric: SelectionMetric) -> tuple[int, SelectionMetric] | None:
         origin = ranks.on_first(lambda: read_origin(self._folder.best_model))
-        kept = self._stage.merit(origin.get("metrics", {}))
-        return (origin["stage"]["steps"], kept) if kept and kept.beats(merit) else None
+        kept = self._stage.selection_metric(origin.get("metrics", {}))
+        return (origin["stage"]["steps"], kept) if kept and kept.beats(selection_metric) else None

@@ -18,7 +18,7 @@ from raytune_ft.stage.folder import StageFolder
 from raytune_ft.stage.trained_prompts import add_trained_prompts, joined
 from raytune_ft.training import checkpoints, ranks
 from raytune_ft.training.arguments import build_arguments
-from raytune_ft.training.best import BestModel, Figures
+from raytune_ft.training.best import BestModel, Metrics
 from raytune_ft.training.held_out import HeldOut
 from raytune_ft.training.merged_start import merge_warnings
 from raytune_ft.training.monitor import Monitor
@@ -72,7 +72,7 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     keep_sample_answers(stage, parts, "before")
     warnings.see_start(before)
 
-    def save(step: int, metrics: Figures, to: Path) -> None:
+    def save(step: int, metrics: Metrics, to: Path) -> None:
         facts = {"name": task.name, "kind": stage.kind, "key": task.key, "steps": step, "tokens": monitor.tokens}
         facts |= {"settings": stage.model_dump(mode="json", by_alias=True), "metrics": metrics}
         facts |= {"system_prompt": prepared.report.system_prompt}
@@ -80,14 +80,14 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
         if context.rank == 0:
             add_trained_prompts(to, joined(task.trained_prompts(), prepared.trained_prompts))
 
-    def on_logged(step: int, logs: Figures) -> None:
+    def on_logged(step: int, logs: Metrics) -> None:
         warnings.see(step, logs)
         best.offer(step, {name: value for name, value in logs.items() if name.startswith("eval.")})
 
     best = BestModel(stage, task.folder, save)
     monitor = Monitor(stage, schedule, context, held_out.during, on_logged)
     trainer.remove_callback(PrinterCallback)
-    trainer.callback_handler.callbacks.insert(1, monitor)  # ahead of trackers, which then get its figures too
+    trainer.callback_handler.callbacks.insert(1, monitor)  # ahead of trackers, which then get its metrics too
     context.stop_if_requested()
     context.report(phase="training")
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))

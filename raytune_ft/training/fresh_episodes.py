@@ -7,8 +7,8 @@ from raytune_ft.envs.settings import EnvEval
 from raytune_ft.stage.base import Stage, StageContext
 
 
-class FreshDriving(Stage):
-    kind: str = f"{__name__}:FreshDriving"
+class FreshEpisodes(Stage):
+    kind: str = f"{__name__}:FreshEpisodes"
     eval: EnvEval
     rendering: Rendering
 

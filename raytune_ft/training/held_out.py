@@ -14,7 +14,7 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import append_row, read_json, read_rows, write_json
 from raytune_ft.evaluation.answering import ModelAnswerer
 from raytune_ft.evaluation.episodes import drive, policy_of
-from raytune_ft.evaluation.metrics import RowFigures, means
+from raytune_ft.evaluation.metrics import RowMetrics, means
 from raytune_ft.models.devices import Device
 from raytune_ft.speed.checks import is_sharded
 from raytune_ft.training import ranks
@@ -22,7 +22,7 @@ from raytune_ft.training.schedule import micro_tokens
 from raytune_ft.training.sharding import reshard
 from raytune_ft.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 
 class HeldOut:
@@ -39,7 +39,7 @@ class HeldOut:
         if (rows := parts.prepared.validation) is not None:
             shard = rows.select(range(self._context.rank % self._shares, len(rows), self._shares), keep_in_memory=True)
             most = stage.train.get("per_device_eval_batch_size") or max(1, len(shard))
-            with self._aside():
+            with self._rng_preserved():
                 self._validators = [
                     stage.validator(
                         ValidatorParts(
@@ -56,7 +56,7 @@ class HeldOut:
                     for start in range(0, len(shard), most)
                 ]
 
-    def before(self) -> Figures:
+    def before(self) -> Metrics:
         earlier = ranks.on_first(lambda: [row for row in read_rows(self._task.folder.evaluations) if not row["step"]])
         known = self._scores_file(self._task.start_key)
         self.driving_before = (ranks.on_first(partial(read_json, known)) if known else None) or self._drive()
@@ -65,7 +65,7 @@ class HeldOut:
             return {name: value for name, value in earlier[0].items() if name != "step"}
         return self._evaluate(0, self.driving_before)
 
-    def during(self, step: int) -> Figures:
+    def during(self, step: int) -> Metrics:
         """Whole episodes are slow, so they are driven in mid-training only where the job sets an interval."""
         train, rungs = self._stage.train, self._task.rungs
         self._may_stop = False  # the steps since the last checkpoint would be lost
@@ -75,36 +75,36 @@ class HeldOut:
         finally:
             self._may_stop = True
 
-    def after(self, step: int) -> Figures:
+    def after(self, step: int) -> Metrics:
         self.driving = self._drive()
         self._remember(self._task.key, self.driving)
         return self._evaluate(step, self.driving, keep_rows=True)
 
-    def _evaluate(self, step: int, driving: dict[str, Any] | None, *, keep_rows: bool = False) -> Figures:
-        rows: list[RowFigures] = []
-        with self._aside():
+    def _evaluate(self, step: int, driving: dict[str, Any] | None, *, keep_rows: bool = False) -> Metrics:
+        rows: list[RowMetrics] = []
+        with self._rng_preserved():
             if self._validators is not None:
                 self._context.report(phase="validating")
                 own = [row for validator in self._validators for row in validator(self._parts.model)]
                 shards = ranks.from_all(own)[: self._shares]
                 rows = [shards[at % len(shards)][at // len(shards)] for at in range(sum(map(len, shards)))]
-        figures = means(rows) | (driving_figures(driving) if driving else {})
-        if bad := [name for name, value in figures.items() if not math.isfinite(value)]:
-            raise RunError(f"the held-out {bad[0]} is {figures[bad[0]]} at step {step}. Lower train.learning_rate.")
-        figures = {f"eval.{name}": value for name, value in figures.items()}
-        if figures and self._context.rank == 0:
+        metrics = means(rows) | (episode_metrics(driving) if driving else {})
+        if bad := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise RunError(f"the held-out {bad[0]} is {metrics[bad[0]]} at step {step}. Lower train.learning_rate.")
+        metrics = {f"eval.{name}": value for name, value in metrics.items()}
+        if metrics and self._context.rank == 0:
             if rows and keep_rows:
-                write_json(self._task.folder.row_figures(step), rows)
-            append_row(self._task.folder.evaluations, {"step": step, **figures})
+                write_json(self._task.folder.row_metrics(step), rows)
+            append_row(self._task.folder.evaluations, {"step": step, **metrics})
         self._context.report(phase="training")
-        return figures
+        return metrics
 
     def _drive(self) -> dict[str, Any] | None:
         """Every rank drives: that takes no longer than waiting for one, and can't outlast a collective's timeout."""
         if (episodes := self._stage.eval) is None:
             return None
         self._context.report(phase="driving")
-        with self._aside():
+        with self._rng_preserved():
             rendering = self._stage.rendering(self._task.seed)
             answer = ModelAnswerer(self._parts.model, self._parts.tokenizer, rendering, fast=self._task.fast)
             policy = policy_of(answer, episodes, self._stop_if_requested)
@@ -128,7 +128,7 @@ class HeldOut:
             self._context.stop_if_requested()
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _rng_preserved(self) -> Iterator[None]:
         """Leaves the random state alone, so that how often a stage evaluates doesn't change what it learns."""
         device = Device(self._context.device)
         gpus = [] if device.kind == "cpu" else [device.place.index or 0]
@@ -137,6 +137,6 @@ class HeldOut:
         reshard(self._parts.model)
 
 
-def driving_figures(result: dict[str, Any]) -> Figures:
-    tasks = {f"{task}.score": figures["score"] for task, figures in result["tasks"].items()}
+def episode_metrics(result: dict[str, Any]) -> Metrics:
+    tasks = {f"{task}.score": metrics["score"] for task, metrics in result["tasks"].items()}
     return {"score": result["score"], **tasks, "valid": result["valid"], "arrived": result["arrived"]}

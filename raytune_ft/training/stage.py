@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
     from raytune_ft.data.prepare import Kind, Prepared
-    from raytune_ft.evaluation.metrics import RowFigures
+    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.training.schedule import Ints, Round, Schedule
 
-Validator = Callable[[Any], "list[RowFigures]"]
+Validator = Callable[[Any], "list[RowMetrics]"]
 _SOURCES: TypeAdapter[Any] = TypeAdapter(Sources)
 _FRACTION: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(gt=0, lt=1)])
 
@@ -59,19 +59,19 @@ class ValidatorParts:
 
 
 @dataclass(frozen=True)
-class Merit:
-    """The one held-out figure by which a stage's models are compared."""
+class SelectionMetric:
+    """The one held-out metric by which a stage's models are compared."""
 
-    figure: str
+    metric: str
     value: float
     higher_is_better: bool = True
 
-    def beats(self, other: Merit) -> bool:
+    def beats(self, other: SelectionMetric) -> bool:
         return self.value > other.value if self.higher_is_better else self.value < other.value
 
 
-class Alarms:
-    """Is shown each step's figures and each evaluation, in order. This one finds nothing wrong."""
+class Diagnostics:
+    """Is shown each step's metrics and each evaluation, in order. This one finds nothing wrong."""
 
     @property
     def warnings(self) -> list[str]:
@@ -79,7 +79,7 @@ class Alarms:
 
     def see_step(self, step: int, logs: Mapping[str, Any]) -> None: ...
 
-    def see_evaluation(self, step: int, merit: Merit) -> None: ...
+    def see_evaluation(self, step: int, selection_metric: SelectionMetric) -> None: ...
 
 
 class TrainingStage(Stage):
@@ -199,7 +199,7 @@ class TrainingStage(Stage):
 
     @abstractmethod
     def validator(self, parts: ValidatorParts) -> Validator:
-        """A function from a model to the held-out figures of each of `parts.rows`."""
+        """A function from a model to the held-out metrics of each of `parts.rows`."""
 
     @property
     def has_reference(self) -> bool:
@@ -211,21 +211,21 @@ class TrainingStage(Stage):
         return 0
 
     @property
-    def validation_figures(self) -> tuple[str, ...]:
+    def validation_metrics(self) -> tuple[str, ...]:
         """The names that `validator` gives."""
         return ("loss",)
 
-    def merit(self, figures: Mapping[str, Any]) -> Merit | None:
-        """None where an evaluation lacks the figure, as one that drives no episodes does."""
-        figure = "score" if self.eval else "loss"
-        value = figures.get(f"eval.{figure}")
-        return None if value is None else Merit(figure, value, higher_is_better=figure == "score")
+    def selection_metric(self, metrics: Mapping[str, Any]) -> SelectionMetric | None:
+        """None where an evaluation lacks the metric, as one that drives no episodes does."""
+        metric = "score" if self.eval else "loss"
+        value = metrics.get(f"eval.{metric}")
+        return None if value is None else SelectionMetric(metric, value, higher_is_better=metric == "score")
 
-    def alarms(self, schedule: Schedule) -> Alarms:
-        return Alarms()
+    def diagnostics(self, schedule: Schedule) -> Diagnostics:
+        return Diagnostics()
 
-    def ruler(self, figure: str, seed: int) -> Any:
-        """The settings that change this figure for one and the same model. A sweep on it must hold them still."""
+    def metric_fingerprint(self, metric: str, seed: int) -> Any:
+        """The settings that change this metric for one and the same model. A sweep on it must hold them still."""
         drawn_by = _content(self.data) if isinstance(self.validation, float) else None
         rendering = self.rendering(seed if isinstance(self.validation, EnvData) or self.data_kind == "cpt" else 0)
         return [_content(self.validation), drawn_by, rendering.model_dump(exclude={"max_tokens"})]

@@ -16,7 +16,7 @@ class StageWarnings:
     """They are whole on rank 0 alone, which is the one that reports and records them."""
 
     def __init__(self, stage: TrainingStage, schedule: Schedule, context: StageContext) -> None:
-        self._stage, self._context, self._alarms = stage, context, stage.alarms(schedule)
+        self._stage, self._context, self._diagnostics = stage, context, stage.diagnostics(schedule)
         self.given: list[str] = []
 
     def add(self, *warnings: str) -> None:
@@ -27,7 +27,7 @@ class StageWarnings:
             self._context.report(warnings=self.given)
 
     def see_start(self, before: Mapping[str, Any]) -> None:
-        """Takes the starting model's figures, and goes over the steps of earlier attempts again."""
+        """Takes the starting model's metrics, and goes over the steps of earlier attempts again."""
         self.see(0, before)
         if self._context.rank == 0:
             folder = self._context.task.folder
@@ -35,8 +35,8 @@ class StageWarnings:
             for row in read_rows(folder.metrics):
                 self.see(row["step"], row | evaluations.get(row["step"], {}))
 
-    def see(self, step: int, figures: Mapping[str, Any]) -> None:
-        self._alarms.see_step(step, figures)
-        if merit := self._stage.merit(figures):
-            self._alarms.see_evaluation(step, merit)
-        self.add(*self._alarms.warnings)
+    def see(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._diagnostics.see_step(step, metrics)
+        if selection_metric := self._stage.selection_metric(metrics):
+            self._diagnostics.see_evaluation(step, selection_metric)
+        self.add(*self._diagnostics.warnings)

@@ -27,7 +27,7 @@ class RunFacts:
 class Point:
     step: int
     time: float
-    figures: dict[str, float]
+    metrics: dict[str, float]
 
 
 class TrackerRun(Protocol):
@@ -58,7 +58,7 @@ class TensorBoardRun:
         from tensorboardX.proto.event_pb2 import Event
 
         for point in points:
-            values = [{"tag": name, "simple_value": value} for name, value in point.figures.items()]
+            values = [{"tag": name, "simple_value": value} for name, value in point.metrics.items()]
             self._writer.write_event(Event(wall_time=point.time, step=point.step, summary={"value": values}))
         self._writer.flush()
 
@@ -89,7 +89,7 @@ class WandbRun:
 
     def send(self, points: list[Point]) -> None:
         for point in points:
-            self._run.log(point.figures | self._answers(point.step), step=point.step, commit=True)
+            self._run.log(point.metrics | self._answers(point.step), step=point.step, commit=True)
 
     def close(self, ending: Ending) -> None:
         if ending == "interrupted":
@@ -132,11 +132,11 @@ class MlflowRun:
     def send(self, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
-        # MLflow ignores a figure that it has with the same time, so a batch that half failed can be sent again.
+        # MLflow ignores a metric that it has with the same time, so a batch that half failed can be sent again.
         metrics = [
             Metric(_mlflow_name(name), value, int(point.time * 1000), point.step)
             for point in points
-            for name, value in point.figures.items()
+            for name, value in point.metrics.items()
         ]
         self._client.log_batch(self.id, metrics=metrics, synchronous=True)
 

@@ -161,22 +161,22 @@ class _Follower:
                 self._faults.pop(name, None)
             except Exception as error:
                 if name not in self._faults:
-                    logger.warning("%s did not take the figures, and will be tried again: %s", name, _describe(error))
+                    logger.warning("%s did not take the metrics, and will be tried again: %s", name, _describe(error))
                 self._faults[name] = _describe(error)
         sent = min((self._known[name]["step"] for name in self._runs), default=-1)
         self._points = {step: point for step, point in self._points.items() if step > sent}
 
     def _read(self) -> None:
-        steps = self._steps.new_rows()  # first, since a step's held-out figures are written before its own row
+        steps = self._steps.new_rows()  # first, since a step's held-out metrics are written before its own row
         self._newest_step = steps[-1]["step"] if steps else self._newest_step
         for row in (*steps, *self._evaluations.new_rows()):
             point = self._points.setdefault(row["step"], Point(row["step"], time.time(), {}))
             for name, value in row.items():
                 if name != "step" and isinstance(value, int | float):
-                    point.figures[name.replace(".", "/", 1) if name.startswith("eval.") else f"train/{name}"] = value
+                    point.metrics[name.replace(".", "/", 1) if name.startswith("eval.") else f"train/{name}"] = value
 
     def _may_still_grow(self, total_steps: int, ending: Ending | None) -> bool:
-        """A step is sent once, and the newest may yet get held-out figures: at the stage's end, or after a resume."""
+        """A step is sent once, and the newest may yet get held-out metrics: at the stage's end, or after a resume."""
         step = self._newest_step
         if ending == "done" or step == 0:
             return False

@@ -162,12 +162,23 @@ def test_a_new_sweep_in_an_old_run_does_not_compare_across_formats(project):
     assert [task.format for task in plan.chain(plan.job())] == [1] * 6 + [2]
 
 
-@pytest.mark.parametrize(("file", "keys"), json.loads((RELEASED / "shipped/keys.json").read_text()).items())
-def test_the_shipped_jobs_keys(file, keys, tmp_path):
+def shipped_job(file, tmp_path):
+    """As it was released, on a model that needs no hub."""
     (tmp_path / "data").symlink_to(Path(__file__).parents[2] / "data")
     file = shutil.copytree(RELEASED / "shipped", tmp_path / "jobs") / file
     taught = [name for name, stage in read_job(file).values["stages"].items() if stage.get("teacher")]
     models = ["model", *(f"stages.{name}.teacher" for name in taught)]
-    job = load_job(file, [f"{model}.path={RELEASED / 'tiny'}" for model in models])
+    return load_job(file, [f"{model}.path={RELEASED / 'tiny'}" for model in models])
+
+
+@pytest.mark.parametrize(("file", "keys"), json.loads((RELEASED / "shipped/keys.json").read_text()).items())
+def test_the_shipped_jobs_keys_are_recognised(file, keys, tmp_path):
+    job = shipped_job(file, tmp_path)
     starts = keys | {"model": identity.fingerprint(job.model)[:16]}
     assert {name: stage_key(stage, job, starts[stage.parent]) for name, stage in job.stages.items()} == keys
+
+
+@pytest.mark.parametrize(("file", "keys"), json.loads((RELEASED / "../format-2/keys.json").read_text()).items())
+def test_todays_keys_hold_still(file, keys, tmp_path):
+    job = load_job(RELEASED / file) if file.startswith("every-kind") else shipped_job(file, tmp_path)
+    assert {name: task.key for name, task in plan_tasks(job, RunStore(tmp_path / "run")).items()} == keys

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from raytune_ft.rl.advantages import signal_figures
-from raytune_ft.rl.diagnostics import RewardAlarms
-from raytune_ft.training.stage import Merit
+from raytune_ft.rl.advantages import signal_metrics
+from raytune_ft.rl.diagnostics import RewardDiagnostics
+from raytune_ft.training.stage import SelectionMetric
 
 NONE = math.nan
 # Three groups of two answers, scored by rewards a and b. In the last, a + 2b is equal.
@@ -15,7 +15,7 @@ SCORES = [[[1, 0], [0, 0]], [[0, 2], [4, 5]], [[2, 0], [0, 1]]]
 
 
 def figures(scores, scale="none", each_alone=False):
-    return signal_figures(torch.tensor(scores).float(), torch.tensor([1.0, 2.0]), ["a", "b"], scale, each_alone)
+    return signal_metrics(torch.tensor(scores).float(), torch.tensor([1.0, 2.0]), ["a", "b"], scale, each_alone)
 
 
 @pytest.mark.parametrize(
@@ -45,12 +45,12 @@ def test_a_reward_that_does_not_apply_counts_as_in_trl():
 
 
 def warned(steps, evaluations=(), rounds=100):
-    alarms, evaluations = RewardAlarms(rounds), dict(evaluations)
+    diagnostics, evaluations = RewardDiagnostics(rounds), dict(evaluations)
     for step, logs in enumerate([{}, *steps]):
-        alarms.see_step(step, logs)
+        diagnostics.see_step(step, logs)
         if step in evaluations:
-            alarms.see_evaluation(step, Merit("score", evaluations[step]))
-    return alarms.warnings
+            diagnostics.see_evaluation(step, SelectionMetric("score", evaluations[step]))
+    return diagnostics.warnings
 
 
 def test_only_a_run_of_fruitless_rounds_is_warned_of():

@@ -134,7 +134,7 @@ def test_a_copy_has_its_own_weights_and_a_saved_model_is_plain(tmp_path):
     ("family", "settings", "reason"),
     [("bamba", {}, "recurrent"), ("llama", {"neftune_noise_alpha": 5}, "NEFTune")],
 )
-def test_it_steps_aside_and_says_why(family, settings, reason, tmp_path, caplog):
+def test_it_falls_back_and_says_why(family, settings, reason, tmp_path, caplog):
     trainer = sft(model_of(family), tmp_path, **settings)
     forward = trainer.model.forward
     outcome = accelerate(trainer)

@@ -35,9 +35,9 @@ def _faults(folder: StageFolder, status: dict[str, Any]) -> Iterator[str]:
     settings, *earlier = (stage["settings"] for stage in history)
     if isinstance(settings.get("validation"), float):
         how = "earlier stages may have trained on them" if earlier else "their prompts may also have been trained on"
-        yield f"held-out rows were drawn by the seed: {how}, so the held-out figures may be too good"
+        yield f"held-out rows were drawn by the seed: {how}, so the held-out metrics may be too good"
     elif isinstance(settings.get("validation"), list):
-        yield "rows that are also in the validation file stayed in training, so the held-out figures may be too good"
+        yield "rows that are also in the validation file stayed in training, so the held-out metrics may be too good"
     if settings.get("lora") and "learning_rate" not in settings["train"]:
         yield "LoRA got a learning rate meant for full fine-tuning, so it learned little"
     train = settings["train"]

@@ -1,7 +1,7 @@
-"""A trial's figures: those that rank it, and the fresh ones that confirm the winner.
+"""A trial's metrics: those that rank it, and the fresh ones that confirm the winner.
 
 Validation rows are dealt into two halves. One ranks, and the other is looked at only once the winner is known, since
-the best of many noisy figures is too good.
+the best of many noisy metrics is too good.
 """
 
 from typing import Any
@@ -15,9 +15,9 @@ from raytune_ft.stage.folder import StageFolder
 
 def ranking_value(plan: SweepPlan, folder: StageFolder, metric: str, evaluation: dict[str, Any]) -> float:
     """`evaluation` is a row of the stage's evals.jsonl."""
-    if plan.is_driven(metric):
+    if plan.is_episodic(metric):
         return float(evaluation[metric])
-    value = means(read_json(folder.row_figures(evaluation["step"]))[0::2]).get(metric.removeprefix("eval."))
+    value = means(read_json(folder.row_metrics(evaluation["step"]))[0::2]).get(metric.removeprefix("eval."))
     if value is None:
         raise RunError(f"{metric} applies to none of the validation rows that rank the trials")
     return value
@@ -29,7 +29,7 @@ def final_value(plan: SweepPlan, folder: StageFolder) -> float:
 
 def fresh_rows(metric: str, folder: StageFolder) -> list[Part]:
     step = read_rows(folder.evaluations)[-1]["step"]
-    return [row.get(metric.removeprefix("eval."), (0, 0)) for row in read_json(folder.row_figures(step))[1::2]]
+    return [row.get(metric.removeprefix("eval."), (0, 0)) for row in read_json(folder.row_metrics(step))[1::2]]
 
 
 def fresh_episodes(metric: str, driving: dict[str, Any]) -> list[Part]:
@@ -45,7 +45,7 @@ def fresh_episodes(metric: str, driving: dict[str, Any]) -> list[Part]:
 def confirmation(
     metric: str, unit: str, winner: list[Part], own: list[Part] | None, *, own_won: bool
 ) -> dict[str, Any]:
-    """The winner's figure and its lead over the job's own settings, pair by pair, each with a 95% interval."""
+    """The winner's metric and its lead over the job's own settings, pair by pair, each with a 95% interval."""
     found: dict[str, Any] = {"unit": unit, "count": len(winner), **interval(winner), "own": None, "lead": None}
     if own_won or own is None:
         return found | {"verdict": "own settings won" if own_won else "own settings failed"}

@@ -92,9 +92,9 @@ class Ledger:
         writer.writerow(["trial", "state", "value", "steps", "seconds", *paths, "rung_1", "rung_2", "key", "note"])
         for trial in self.ranked():
             params = [json.dumps(v) if isinstance(v := trial.params.get(path), dict | list) else v for path in paths]
-            figures = [trial.value, trial.steps, round(trial.seconds, 1)]
+            metrics = [trial.value, trial.steps, round(trial.seconds, 1)]
             rungs = [trial.rungs.get("1"), trial.rungs.get("2")]
-            writer.writerow([trial.number, trial.state, *figures, *params, *rungs, trial.key, trial.note])
+            writer.writerow([trial.number, trial.state, *metrics, *params, *rungs, trial.key, trial.note])
         return text.getvalue()
 
 

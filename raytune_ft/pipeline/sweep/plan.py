@@ -71,7 +71,7 @@ class SweepPlan:
         # Trials must be held to the same rows and defaults, and so to one format.
         format = format or self._format()
         tasks = plan_tasks(job, self.store, dict.fromkeys(names if format == 1 else names[-1:], format))
-        rungs = Rungs((1, 2), drives=self.is_driven(self.rung_metric)) if self.sweep.early_stopping else Rungs(())
+        rungs = Rungs((1, 2), drives=self.is_episodic(self.rung_metric)) if self.sweep.early_stopping else Rungs(())
         return [*(tasks[name] for name in names[:-1]), replace(tasks[self.stage], rungs=rungs)]
 
     def own_params(self) -> dict[str, Any]:
@@ -103,9 +103,9 @@ class SweepPlan:
     def rung_metric(self) -> str:
         return self.sweep.rung_metric or self.sweep.metric
 
-    def is_driven(self, metric: str) -> bool:
+    def is_episodic(self, metric: str) -> bool:
         """Whether it comes from whole episodes, not from validation rows."""
-        return metric.removeprefix("eval.") not in self._row_figures
+        return metric.removeprefix("eval.") not in self._row_metrics
 
     def warnings(self) -> list[str]:
         warnings = []
@@ -123,9 +123,9 @@ class SweepPlan:
         return warnings
 
     @cached_property
-    def _row_figures(self) -> set[str]:
+    def _row_metrics(self) -> set[str]:
         stage = self._stage_of(self.job())
-        return set(stage.validation_figures) if stage.validation is not None else set()
+        return set(stage.validation_metrics) if stage.validation is not None else set()
 
     def _stage_of(self, job: Job) -> TrainingStage:
         stage = job.stages[self.stage]
@@ -137,10 +137,10 @@ class SweepPlan:
 
     def _check_metrics(self) -> None:
         stage = self._stage_of(self.job())
-        figures = set(self._row_figures)
+        metrics = set(self._row_metrics)
         if stage.eval:
-            figures |= {"score", "valid", "arrived", *(f"{task}.score" for task in describe(stage.eval.env).tasks)}
-        known = {f"eval.{name}" for name in figures}
+            metrics |= {"score", "valid", "arrived", *(f"{task}.score" for task in describe(stage.eval.env).tasks)}
+        known = {f"eval.{name}" for name in metrics}
         for key, metric in (("metric", self.sweep.metric), ("rung_metric", self.rung_metric)):
             if metric in known:
                 continue
@@ -157,11 +157,11 @@ class SweepPlan:
 
     def _check_space(self) -> None:
         own = self.job()
-        own_key, rulers = self.chain(own)[-1].key, self._rulers(own)
+        own_key, fingerprints = self.chain(own)[-1].key, self._metric_fingerprints(own)
         for path, values in self.sweep.space.items():
             jobs = [self.job({path: value}) for value in values.probes]
             where = f"{self._where('space', path)}: sweep.space: {path}"
-            if any(self._rulers(job) != rulers for job in jobs):
+            if any(self._metric_fingerprints(job) != fingerprints for job in jobs):
                 raise InputError(f"{where} changes how the metric is measured, so its trials could not be compared")
             switches = {other for other in self.sweep.space if other.rpartition(".")[2] in SWITCHES} - {path}
             if not switches and (idle := next(filter(None, (self._idle(job, path) for job in jobs)), None)):
@@ -173,11 +173,11 @@ class SweepPlan:
         found = idle_settings(self._stage_of(job))
         return next((idle for idle in found if path == ".".join(("stages", self.stage, *idle.keys))), None)
 
-    def _rulers(self, job: Job) -> list[Any]:
+    def _metric_fingerprints(self, job: Job) -> list[Any]:
         """All that the metrics depend on, apart from the trained model."""
         stage = self._stage_of(job)
         return [
-            stage.eval if self.is_driven(metric) else stage.ruler(metric.removeprefix("eval."), job.seed)
+            stage.eval if self.is_episodic(metric) else stage.metric_fingerprint(metric.removeprefix("eval."), job.seed)
             for metric in (self.sweep.metric, self.rung_metric)
         ]
 

@@ -1,4 +1,4 @@
-"""What things cost on each kind of device. These figures steer speed and memory, never the result."""
+"""What things cost on each kind of device. These metrics steer speed and memory, never the result."""
 
 from dataclasses import dataclass
 
