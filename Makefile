@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := dev,tensorboard,wandb,mlflow,gymnasium,openenv
 WORKERS ?= 2
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart test lint bench
+.PHONY: install quickstart test test-all lint bench
 
 install: $(VENV)/.installed
 
@@ -23,7 +24,11 @@ quickstart: $(VENV)/.core
 	$(BIN)/raytune-ft run jobs/rover.yaml
 
 test: install
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not cluster" $(ARGS)
+
+# With the tests that start clusters of several nodes, and kill parts of them.
+test-all: install
+	$(PYTEST) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

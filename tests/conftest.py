@@ -8,7 +8,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")
 
-_SLOWEST_FIRST = ("launch", "stages", "speed", "cli", "report")
+_SLOWEST_FIRST = ("launch", "training", "export", "rl", "algorithms", "speed", "cli", "report")
 
 
 def pytest_collection_modifyitems(items):
