@@ -23,9 +23,9 @@ from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData
 from raytune_ft.evaluation.agreement import Answered, agreement, answer_logprobs
 from raytune_ft.evaluation.likelihood import IGNORED, padded
+from raytune_ft.evaluation.reference import trial_prompts
 from raytune_ft.export.gguf.conversion import Conversion
 from raytune_ft.export.gguf.kinds import Kind
-from raytune_ft.export.prompting import trial_prompts
 from raytune_ft.export.stage import ExportStage
 from raytune_ft.export.verification import Verification
 from raytune_ft.export.work import Export

@@ -1,15 +1,13 @@
-"""How closely one model's next-token predictions follow another's, along the answers that the trained model gives."""
+"""KL divergence, top-1 agreement and the share of a training effect, between models' next-token predictions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from raytune_ft.export.gguf.server import LlamaServer
-
 _NEAR_TIE = 0.1  # in log-probability: the choice between two tokens this close is down to rounding
-_LIKELIEST = 40
+_LEAST_BEYOND_DOUBT = 0.5
 _LEAST_MOVE = 1e-10  # below this, fp32 arithmetic alone moves the predictions as much
 
 
@@ -33,13 +31,26 @@ class Effect:
     doubt: float  # three standard errors of the share
     stray: float  # the other's squared distance from the trained model, over that of the base
 
+    def is_below(self, least: float) -> bool:
+        return self.share + self.doubt < least
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.share - self.doubt < _LEAST_BEYOND_DOUBT or self.stray > 1
+
 
 @dataclass(frozen=True)
-class Served:
+class TopK:
     """A server gives only its likeliest tokens, so all others count as one. That can only understate a KL."""
 
     tokens: torch.Tensor
     logprobs: torch.Tensor
+
+    @classmethod
+    def of(cls, predictions: list[dict[int, float]]) -> Self:
+        """From each position's tokens and log-probabilities, best first."""
+        logprobs = torch.tensor([list(each.values()) for each in predictions])
+        return cls(torch.tensor([list(each) for each in predictions]), _with_the_rest(logprobs))
 
     def narrowed(self, logprobs: torch.Tensor) -> torch.Tensor:
         """Another model's log-probabilities, over the same tokens and the rest."""
@@ -79,15 +90,6 @@ def effect_in(other: torch.Tensor, trained: torch.Tensor, base: torch.Tensor) ->
     share = along.sum() / moved.sum()
     doubt = 3 * (along - share * moved).norm() / moved.sum()
     return Effect(share.item(), doubt.item(), (strayed.sum() / moved.sum()).item())
-
-
-def served_logprobs(server: LlamaServer, rows: list[Answered], on_row: Callable[[], None] = lambda: None) -> Served:
-    predictions = []
-    for row in rows:
-        on_row()
-        predictions += [server.likeliest(row.prompt + row.answer[:end], _LIKELIEST) for end in range(len(row.answer))]
-    logprobs = torch.tensor([list(each.values()) for each in predictions])
-    return Served(torch.tensor([list(each) for each in predictions]), _with_the_rest(logprobs))
 
 
 def _with_the_rest(logprobs: torch.Tensor) -> torch.Tensor:

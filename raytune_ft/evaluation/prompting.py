@@ -11,8 +11,7 @@ from raytune_ft.core.files import read_json
 from raytune_ft.data.chat import Renderer, is_templated, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.turns import PLAIN_TEMPLATE
-from raytune_ft.export.gguf.vocabulary import automatic_start
-from raytune_ft.models.turns import around_question, render, system_prompt_in
+from raytune_ft.models.turns import around_question, automatic_start, render, system_prompt_in
 from raytune_ft.stage.origin import newest_first, read_origin
 
 Messages = list[dict[str, Any]]

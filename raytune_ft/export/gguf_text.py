@@ -4,8 +4,7 @@ import unicodedata
 from typing import Any
 
 from raytune_ft.export.gguf.server import LlamaServer, RefusedError
-from raytune_ft.export.gguf.vocabulary import automatic_start
-from raytune_ft.models.turns import render
+from raytune_ft.models.turns import automatic_start, render
 
 _TEXTS = (
     "The rover's at 12.5 m; it'll turn -0.25 rad. THEY'RE 1234567 apart!",

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from raytune_ft.evaluation.prompting import Prompting
+from raytune_ft.evaluation.reference import Prompt
 from raytune_ft.export.gguf.kinds import DTYPES
 from raytune_ft.export.gguf_text import probe_chats
-from raytune_ft.export.verification import Prompt
 from raytune_ft.models.rounding import LEAST_KEPT, Kept
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.stage.model_settings import ModelSpec

@@ -1,6 +1,5 @@
-"""Shows that an exported model answers like the trained one, or says where it does not."""
+"""Verification: shows that an exported model answers like the trained one, or says where it does not."""
 
-import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,30 +15,22 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import read_json
 from raytune_ft.evaluation.agreement import (
     Agreement,
-    Answered,
     Effect,
+    TopK,
     agreement,
-    answer_logprobs,
-    effect_in,
-    served_logprobs,
 )
+from raytune_ft.evaluation.reference import ANSWER_TOKENS, LEAST_KEPT_QUANTISED, Reference
 from raytune_ft.export import gguf_text
 from raytune_ft.export.gguf.kinds import DTYPES
 from raytune_ft.export.gguf.server import LlamaServer, serve
-from raytune_ft.export.gguf.vocabulary import automatic_start
 from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.rounding import LEAST_KEPT
-from raytune_ft.models.tokenizers import load_config
-from raytune_ft.speed.sampling.generator import Generator
+from raytune_ft.models.turns import automatic_start
 from raytune_ft.stage.model_settings import ModelSpec
 
-ANSWER_TOKENS = 48
-_PROMPT_TOKENS = 2048
-_NOISE_OF_16_BITS = 0.02  # KL: a smaller effect can't be measured in 16-bit arithmetic
+_TOP_K = 40
 _CLOSE = 0.01  # of the effect's squared size, so a tenth of it
-_LEAST_KEPT_QUANTISED = 0.8
-_LEAST_BEYOND_DOUBT = 0.5
 _LARGEST_F16 = torch.finfo(torch.float16).max
 _MISSES_BY_CHANCE = 2  # where answers are a token or two long, even one miss is a large share
 
@@ -61,47 +52,13 @@ LIMITS = {
 }
 
 
-@dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    messages: list[dict[str, Any]] | None = None
-
-
 @dataclass
-class Verification:
-    """Call `run_trained`, `compare_merged`, then `compare_gguf`. At most one model is in memory at a time."""
+class Verification(Reference):
+    """Call `run_trained`, `compare_merged`, then `compare_gguf`."""
 
-    tokenizer: Any
-    prompts: list[Prompt]
-    stop_ids: list[int]
-    device: Device
-    on_step: Callable[[], None] = lambda: None
     metrics: dict[str, float] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # what could be shown neither to hold nor to fail
-
-    def run_trained(self, spec: ModelSpec, base: ModelSpec | None = None, *, fast: bool = True) -> None:
-        """`base` is what a fully trained model started from. An adapter knows its own."""
-        positions = getattr(load_config(spec).get_text_config(), "max_position_embeddings", None) or 2 * _PROMPT_TOKENS
-        length = min(ANSWER_TOKENS, positions // 2)
-        prompts = [prompt.ids[-min(_PROMPT_TOKENS, positions - length - 1) :] for prompt in self.prompts]
-        model = load_model(spec, self.device)
-        answers = Generator(model, self.stop_ids, self.tokenizer.pad_token_id, fast).generate(prompts, length)
-        self._rows = [Answered(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
-        self._spec, self._trained, self._base = spec, self._logprobs(model), None
-        self.metrics |= {"prompts": len(prompts), "tokens": len(self._trained)}
-        is_exact, is_adapter = model.dtype == torch.float32, hasattr(model, "disable_adapter")
-        if is_adapter:
-            with model.disable_adapter():
-                self._base = self._logprobs(model)
-        del model
-        self._release()
-        if base and not is_adapter:
-            self._base = self._logprobs(load_model(base, self.device))
-            self._release()
-        effect = 0.0 if self._base is None else agreement(self._trained, self._base).kl
-        self.metrics |= {"adapter_kl": effect} if is_adapter and math.isfinite(effect) else {}
-        self._is_too_slight = not is_exact and 0 < effect < _NOISE_OF_16_BITS
 
     def compare_merged(self, folder: Path, *, on_original: bool = False) -> bool:
         """Returns whether it is so close to the trained model that more digits would gain nothing.
@@ -109,72 +66,64 @@ class Verification:
         `on_original` says that the adapter was trained on NF4 weights, and merged into those they were made from.
         """
         self.problems, self.doubts = [], []  # of a narrower merge
-        model = _load_merged(folder, self._spec, self.device)
+        self.metrics |= {"prompts": len(self.rows), "tokens": len(self.trained)}
+        self.metrics |= {"adapter_kl": self.base_kl} if self.is_adapter and math.isfinite(self.base_kl) else {}
+        model = _load_merged(folder, self.spec, self.device)
         with _largest_activation(model) as largest:
-            self._merged = self._logprobs(model)
+            self._merged = self.logprobs(model)
         del model
-        self._release()
+        self.free_memory()
         if read_json(folder / "config.json")["dtype"] == "float16" and largest() > _LARGEST_F16:
             self.problems.append("the merged model overflows in float16: set `dtype: auto`")
         limit = LIMITS["merged into the original of an NF4 base" if on_original else "merged"]
         self._judge(
-            "merged", agreement(self._trained, self._merged), limit, "the merged model strays from the trained one"
+            "merged", agreement(self.trained, self._merged), limit, "the merged model strays from the trained one"
         )
         if on_original:  # the weights beneath the adapter differ too, by choice
-            self._base = None
-        effect = self._effect_in(self._merged)
+            self.base = None
+        effect = self.effect_in(self._merged)
         self._judge_effect("merged", effect, LEAST_KEPT, "the merged model", "`dtype: auto` takes enough digits")
         return not self.problems and (effect is None or effect.stray <= _CLOSE)
 
     def compare_gguf(self, file: Path, kind: str, llama_cpp: Path | None = None) -> None:
-        context = max(len(row.prompt) for row in self._rows) + 2 * ANSWER_TOKENS
+        context = max(len(row.prompt) for row in self.rows) + 2 * ANSWER_TOKENS
         # On a CPU, the cores are shared out among Ray's workers. A GPU worker's share would be far too small.
         threads = torch.get_num_threads() if self.device.kind == "cpu" else None
         try:
             with serve(file, llama_cpp, context=context, threads=threads, while_waiting=self.on_step) as server:
                 self._compare_text(server)
-                served = served_logprobs(server, self._rows, self.on_step)
+                served = self._served_logprobs(server)
         except RunError as error:
             self.problems.append(str(error))
             return
         self._judge(
             "gguf", served.agreement(self._merged), LIMITS[kind], f"the {kind} file strays from the merged model"
         )
-        effect, what = self._effect_in(served.logprobs, served.narrowed), f"the {kind} file"
+        effect, what = self.effect_in(served.logprobs, served.narrowed), f"the {kind} file"
         remedy = "`gguf: f16` rounds less"
         if kind in DTYPES:  # its weights show what it keeps; here llama.cpp's 16-bit cache can hide a slight change
             if effect and effect.stray < 1 - LEAST_KEPT:
                 self.metrics["gguf_kept"] = effect.share
-        elif self._is_too_slight:
+        elif self.is_too_slight:
             self.doubts.append(f"what training changed is too slight to be measured in {what}: {remedy}")
         else:
-            self._judge_effect("gguf", effect, _LEAST_KEPT_QUANTISED, what, remedy)
+            self._judge_effect("gguf", effect, LEAST_KEPT_QUANTISED, what, remedy)
 
-    def effect_survives_in(self, other: ModelSpec) -> bool:
-        """For a quantised model that is to stand in for the trained one."""
-        effect = self._effect_in(self._logprobs(load_model(other, self.device)))
-        self._release()
-        self._judge_effect("quantised", effect, _LEAST_KEPT_QUANTISED, "the quantised model", "")
-        return not (self.problems or self.doubts or self._is_too_slight)
-
-    def _logprobs(self, model: Any) -> torch.Tensor:
-        return answer_logprobs(model, self._rows, self.on_step)
-
-    def _effect_in(
-        self, other: torch.Tensor, narrowed: Callable[[torch.Tensor], torch.Tensor] = lambda logprobs: logprobs
-    ) -> Effect | None:
-        if self._base is None or self._is_too_slight:
-            return None
-        return effect_in(other, narrowed(self._trained), narrowed(self._base))
+    def _served_logprobs(self, server: LlamaServer) -> TopK:
+        predictions = []
+        for row in self.rows:
+            self.on_step()
+            predictions += [server.likeliest(row.prompt + row.answer[:end], _TOP_K) for end in range(len(row.answer))]
+        return TopK.of(predictions)
 
     def _judge_effect(self, name: str, effect: Effect | None, least: float, what: str, remedy: str) -> None:
         if effect is None:
             return
         self.metrics[f"{name}_kept"] = effect.share
-        if effect.share + effect.doubt < least:
+        if effect.is_below(least):
             kept = f"it keeps {max(effect.share, 0):.0%} of the change from the base (at least {least:.0%} passes)"
             self.problems.append(f"{what} loses what was learned: {kept}; {remedy}")
-        elif effect.share - effect.doubt < _LEAST_BEYOND_DOUBT or effect.stray > 1:
+        elif effect.is_doubtful:
             self.doubts.append(f"rounding moves {what} about as far as training did, or further: {remedy}")
 
     def _compare_text(self, server: LlamaServer) -> None:
@@ -186,7 +135,7 @@ class Verification:
             ),
             "stops": (
                 "llama.cpp does not stop at the end of an answer",
-                gguf_text.missed_stops(server, tokenizer, self.stop_ids, self._rows[0].prompt[:8]),
+                gguf_text.missed_stops(server, tokenizer, self.stop_ids, self.rows[0].prompt[:8]),
             ),
         }
         if tokenizer.chat_template:
@@ -216,11 +165,6 @@ class Verification:
         start = automatic_start(self.tokenizer)
         plain = [each.ids for each in self.prompts if not each.messages and each.ids[: len(start)] == start]
         return [self.tokenizer.decode(ids[len(start) :], clean_up_tokenization_spaces=False) for ids in plain]
-
-    def _release(self) -> None:
-        gc.collect()
-        if self.device.kind == "cuda":
-            torch.cuda.empty_cache()
 
 
 @contextmanager

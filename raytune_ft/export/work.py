@@ -13,15 +13,15 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import read_json, whole_folder, write_json, write_whole
 from raytune_ft.data.sources import Source
 from raytune_ft.evaluation.prompting import Prompting, as_sent
+from raytune_ft.evaluation.reference import Prompt, trial_prompts
 from raytune_ft.export import hub
 from raytune_ft.export.card import model_card
 from raytune_ft.export.checking import check_export, why_gguf_is_unverified
 from raytune_ft.export.gguf import ollama
 from raytune_ft.export.gguf.conversion import Conversion
 from raytune_ft.export.problems import prompting_problems, rounding_problems
-from raytune_ft.export.prompting import trial_prompts
 from raytune_ft.export.stage import ExportStage
-from raytune_ft.export.verification import Prompt, Verification
+from raytune_ft.export.verification import Verification
 from raytune_ft.models.devices import Device, DeviceKind
 from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, config_file
 from raytune_ft.models.loading import is_quantized

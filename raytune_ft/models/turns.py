@@ -78,3 +78,9 @@ def _gaps(tokenizer: Any, *roles: str, **options: Any) -> list[str] | None:
     if text is None or re.findall(rf"{_MARK}\d", text) != marks:
         return None
     return re.split(rf"{_MARK}\d", text)
+
+
+def automatic_start(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any plain text: BOS, or nothing."""
+    ids = tokenizer.encode("a")
+    return ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])]

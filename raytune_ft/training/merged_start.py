@@ -7,8 +7,7 @@ from filelock import FileLock
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import whole_folder
-from raytune_ft.export.prompting import trial_prompts
-from raytune_ft.export.verification import Verification
+from raytune_ft.evaluation.reference import Reference, trial_prompts
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base
 from raytune_ft.models.loading import is_quantized, weights_dtype
@@ -70,6 +69,6 @@ def _merge(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device
 
 def _survives_nf4(task: StageTask, tokenizer: Any, device: Device, folder: Path) -> bool:
     prompts, _ = trial_prompts(task.start, _PROMPTS, None)
-    found = Verification(tokenizer, prompts, answer_end_ids(tokenizer, None), device)
+    found = Reference(tokenizer, prompts, answer_end_ids(tokenizer, None), device)
     found.run_trained(task.start, fast=task.fast)
     return found.effect_survives_in(task.start.at(folder).model_copy(update={"quantize": "nf4"}))

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from raytune_ft.evaluation.agreement import Answered, agreement, effect_in, served_logprobs
+from raytune_ft.evaluation.agreement import TopK, agreement, effect_in
 
 REFERENCE = torch.tensor([[0.5, 0.25, 0.25, 0.0], [0.4, 0.39, 0.11, 0.1]]).log()
 OTHER = torch.tensor([[0.25, 0.5, 0.125, 0.125], [0.39, 0.4, 0.11, 0.1]]).log()
@@ -17,11 +17,7 @@ def test_kl_is_the_mean_over_positions_and_a_near_tie_agrees():
 
 
 def test_tokens_that_a_server_leaves_out_count_as_one():
-    class TwoLikeliest:
-        def likeliest(self, ids, count):
-            return {token: OTHER[len(ids) - 1, token].item() for token in (1, 0)}
-
-    found = served_logprobs(TwoLikeliest(), [Answered([3], [0, 0])]).agreement(REFERENCE)
+    found = TopK.of([{token: row[token].item() for token in (1, 0)} for row in OTHER]).agreement(REFERENCE)
     assert found.kl == pytest.approx((0.25 * math.log(2) + SECOND_KL) / 2, rel=1e-4)
     assert found.top1 == 0.5
 

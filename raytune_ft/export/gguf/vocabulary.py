@@ -5,6 +5,8 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
+from raytune_ft.models.turns import automatic_start
+
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -53,12 +55,6 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Any, size: int, stop_ids: list
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.get_chat_template())
-
-
-def automatic_start(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any plain text: BOS, or nothing."""
-    ids = tokenizer.encode("a")
-    return ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])]
 
 
 def runtime_adds_bos(tokenizer: Any) -> bool:
