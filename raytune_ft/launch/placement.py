@@ -1,4 +1,4 @@
-"""Decides what each worker gets, and refuses what the machines can never give, since Ray would wait for ever."""
+"""Placement: each worker's resources. What the machines can never give is refused, since Ray would wait for ever."""
 
 import sys
 from collections import Counter
@@ -44,8 +44,7 @@ def place(
     cpus = resources.cpus or next((n for n in range(most, 0, -1) if room_in(nodes, n, gpus) >= wanted), 1)
     if room_in(nodes, cpus, gpus) < workers:
         has = f"{all_cpus:g} CPU(s)" if len(nodes) == 1 else _nodes_in_words(nodes)
-        asked = f"{workers} worker(s) with {share_in_words(cpus, gpus)} each"
-        raise InputError(f"resources asks for {asked}, but {here} has {has}{no_more}")
+        raise InputError(f"resources asks for {workers_in_words(workers, cpus, gpus)}, but {here} has {has}{no_more}")
     actors = max(1, min(_MOST_ACTORS, int(all_cpus) // 2))
     return Placement(device, cpus, gpus, actors, room=1 if device == "mps" else room_in(nodes, cpus, gpus))
 
@@ -61,12 +60,16 @@ def least_share(resources: Resources) -> tuple[float, float]:
     return resources.cpus or 1, gpus
 
 
-def share_in_words(cpus: float, gpus: float) -> str:
+def workers_in_words(workers: int, cpus: float, gpus: float) -> str:
+    return f"{workers} worker(s) with {_share_in_words(cpus, gpus)} each"
+
+
+def _share_in_words(cpus: float, gpus: float) -> str:
     return f"{cpus:g} CPU(s)" + (f" and {gpus:g} GPU(s)" if gpus else "")
 
 
 def _nodes_in_words(nodes: Nodes) -> str:
-    kinds = Counter(share_in_words(node.get("CPU", 0), node.get("GPU", 0)) for node in nodes)
+    kinds = Counter(_share_in_words(node.get("CPU", 0), node.get("GPU", 0)) for node in nodes)
     listed = "; ".join(f"{count} with {share}" for share, count in kinds.most_common())
     return f"{sum(node.get('CPU', 0) for node in nodes):g} CPU(s) on {len(nodes)} nodes ({listed})"
 

@@ -1,8 +1,7 @@
-"""How a stage's workers find each other. Torch's store takes any caller on any interface, so it is kept on loopback
+"""The rendezvous of a stage's workers. Torch's store takes any caller on any interface, so it is kept on loopback
 where the nodes themselves are."""
 
 import ipaddress
-import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,31 +10,35 @@ from typing import Any
 
 import ray
 import torch.distributed as dist
-from ray.train.torch import config as ray_torch
+from ray.train.torch import TorchConfig
+
+from raytune_ft.launch.ray_compat import join_process_group
 
 _stores: list[dist.TCPStore] = []  # it serves for as long as it is held
 
 
-def torch_config(train: Mapping[str, Any]) -> ray_torch.TorchConfig:
+def torch_config(train: Mapping[str, Any]) -> TorchConfig:
     """From a stage's `train:` settings. The Trainer would read them too late: the process group comes first."""
     return _Config(backend=train.get("ddp_backend"), timeout_s=train.get("ddp_timeout", _Config.timeout_s))
 
 
 @dataclass
-class _Config(ray_torch.TorchConfig):
+class _Config(TorchConfig):
     @property
     def backend_cls(self) -> type:
         return _Backend
 
 
-class _Backend(ray_torch._TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: ray_torch.TorchConfig) -> None:
+class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
+    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
         timeout = backend_config.timeout_s
         if (address := worker_group.execute_single(0, _open_store_on_loopback, timeout)) is None:
             super().on_start(worker_group, backend_config)
             return
         backend = backend_config.backend or ("nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo")
-        worker_group.execute(_join, address, backend, timeout)
+        # The last tells rank 0 that a store is there already, as under torchrun.
+        store = {"MASTER_ADDR": address[0], "MASTER_PORT": str(address[1]), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        worker_group.execute(join_process_group, backend, timeout, store)
 
 
 def _open_store_on_loopback(timeout: int) -> tuple[str, int] | None:
@@ -50,11 +53,3 @@ def _open_store_on_loopback(timeout: int) -> tuple[str, int] | None:
     )
     _stores.append(store)
     return address
-
-
-def _join(address: tuple[str, int], backend: str, timeout: int) -> None:
-    ray_torch._set_torch_distributed_env_vars()
-    # The last tells rank 0 that a store is there already, as under torchrun.
-    os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]), TORCHELASTIC_USE_AGENT_STORE="True")
-    rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    ray_torch._setup_torch_process_group(backend, rank, workers, "env://", timeout)

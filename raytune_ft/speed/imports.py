@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
-from unittest import mock
 
 
 def import_training_libraries() -> None:
@@ -17,8 +16,10 @@ def import_training_libraries() -> None:
     try:
         import torch
 
+        from raytune_ft.speed.sampling.switches import replaced
+
         # bitsandbytes wraps its kernels in torch.compile on import, which loads the whole compiler.
-        with mock.patch.object(torch, "compile", _at_first_call(torch.compile)):
+        with replaced([(torch, "compile", _at_first_call(torch.compile))]):
             importlib.import_module("bitsandbytes")
         importlib.import_module("trl.trainer.sft_trainer")
         gc.freeze()

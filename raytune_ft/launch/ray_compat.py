@@ -1,0 +1,113 @@
+"""Every use of Ray's private names. tests/test_imports.py fails where a new Ray has dropped one.
+
+Ray Train, the Jobs client and torch are slow to import, so each function imports what it alone needs.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import ray
+from ray._private import node, ray_constants, state
+from ray.experimental import internal_kv
+
+# The key-value store of Ray's head. Each takes `namespace=`.
+kv_get, kv_put = internal_kv._internal_kv_get, internal_kv._internal_kv_put
+kv_list, kv_delete = internal_kv._internal_kv_list, internal_kv._internal_kv_del
+
+
+def init_without_dashboard(temp_dir: str, **options: Any) -> str:
+    """Starts a Ray on loopback, and returns its address.
+
+    The dashboard's process asks cloud metadata services where it is, even with the dashboard and usage statistics
+    off, so it isn't started at all.
+    """
+    start_api_server = node.Node.start_api_server  # read first: a renamed method must fail, and not be passed over
+    node.Node.start_api_server = lambda *_, **__: None
+    try:
+        context = ray.init(
+            "local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=temp_dir, **options
+        )
+    finally:
+        node.Node.start_api_server = start_api_server
+    return str(context.address_info["gcs_address"])
+
+
+def reload_local_settings() -> None:
+    """Ray reads its settings on import. Imported before ours were set, it would wait for ever to join a local Ray:
+    tokenless, and at the machine's outward address, where nothing listens."""
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Of each living node."""
+    return list(state.available_resources_per_node().values())
+
+
+def autoscaler_version() -> Literal["v1", "v2"] | None:
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+    if is_autoscaler_v2(fetch_from_server=True):
+        return "v2"
+    # Version 1 also watches a cluster that was started by hand, where it names each node's type after the node.
+    report = json.loads(kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}").get("autoscaler_report", {})
+    unnamed = {f"node_{each['NodeID']}" for each in ray.nodes()}
+    return "v1" if set((report.get("node_type_mapping") or {}).values()) - unnamed else None
+
+
+def cluster_status() -> Any:
+    """The resource requests that are pending, and what the autoscaler (v2) makes of them."""
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    return GetClusterStatusReply.FromString(internal_kv.internal_kv_get_gcs_client().get_cluster_status())
+
+
+def jobs_client(address: str, timeout: tuple[float, float], upload_timeout: float) -> Any:
+    """A quiet JobSubmissionClient with timeouts: Ray's own would wait for ever."""
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, *arguments: Any, **options: Any) -> Any:
+            options.setdefault("timeout", upload_timeout if options.get("data") else timeout)
+            return super()._do_request(*arguments, **options)
+
+    for chatty in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    # Either would take the place of our address.
+    hidden = {name: os.environ.pop(name) for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if name in os.environ}
+    try:
+        return Client(address)
+    finally:
+        os.environ.update(hidden)
+
+
+def fit_without_idle_helpers(trainer: Any) -> None:
+    """Each would cost a process. We give Ray no data sets, and the cleaner waits 12 s for a dashboard to answer.
+
+    The caller must do the cleaner's job: removing the placement group of a controller that was killed.
+    """
+    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator
+    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+
+    # So that it starts beside the controller, and not after it.
+    default_autoscaling_coordinator.get_or_create_autoscaling_coordinator()
+    idle = (DatasetsCallback, PlacementGroupCleanerCallback)
+    callbacks = [callback for callback in trainer._create_default_callbacks() if not isinstance(callback, idle)]
+    trainer._create_default_callbacks = lambda: callbacks
+    trainer.fit()
+
+
+def join_process_group(backend: str, timeout: int, environment: Mapping[str, str]) -> None:
+    """In a Ray Train worker, as Ray's torch backend does it, but through the store that `environment` names."""
+    from ray.train.torch import config
+
+    config._set_torch_distributed_env_vars()
+    os.environ.update(environment)
+    config._setup_torch_process_group(
+        backend, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), "env://", timeout
+    )
