@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -68,7 +68,7 @@ class McqStage(TrainingStage):
             )
         return report
 
-    def run(self, context: StageContext) -> dict[str, Any]:
+    def run(self, context: StageContext) -> Mapping[str, Any]:
         from raytune_ft.models.tokenizers import load_tokenizer
 
         if self.teacher:  # now, so that teacher and student are never in memory together

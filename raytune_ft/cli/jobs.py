@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +11,7 @@ from raytune_ft.cli.output import chatter_to, print_json, say, warn
 
 if TYPE_CHECKING:
     from raytune_ft.config.document import Document
+    from raytune_ft.pipeline.status import RunStatus
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[PATH=VALUE]...", help="Such as lora.r=32.")]
@@ -92,7 +93,11 @@ def status(
     from raytune_ft.pipeline.status import run_status
     from raytune_ft.pipeline.store import RunStore
 
-    (print_json if as_json else _show)(run_status(RunStore.open(folder)))
+    found = run_status(RunStore.open(folder))
+    if as_json:
+        print_json(found.to_json())
+    else:
+        _show(found)
 
 
 def _is_elsewhere(cluster: Path) -> bool:
@@ -114,7 +119,7 @@ def _read(job_file: Path, overrides: list[str] | None, cluster: Path | None) -> 
     return document
 
 
-def _show_end(status: dict[str, Any]) -> None:
+def _show_end(status: "RunStatus") -> None:
     from raytune_ft.cli.tables import short_path
     from raytune_ft.storage.remote import below
 
@@ -122,7 +127,7 @@ def _show_end(status: dict[str, Any]) -> None:
     say(output.out, "report", "dim", short_path(below(status["folder"], "report.html")))
 
 
-def _show(status: dict[str, Any]) -> None:
+def _show(status: "RunStatus") -> None:
     from raytune_ft.cli.sweep_view import show_sweep
     from raytune_ft.cli.tables import show_status
 

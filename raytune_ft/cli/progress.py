@@ -17,6 +17,7 @@ from raytune_ft.cli.tables import duration
 from raytune_ft.launch.placement import Placement
 from raytune_ft.launch.session import Watcher
 from raytune_ft.stage.base import StageTask
+from raytune_ft.stage.records import Progress, numbers_in
 
 _SECONDS_BETWEEN_LINES = 20
 
@@ -57,12 +58,12 @@ class TerminalWatcher(Watcher):
         self._began = self._began or time.monotonic()
         progress = task.folder.progress()
         self._warn_of_news(task, progress)
-        self._show(task, progress, "stopping (again to abort)" if stopping else progress.get("phase", "starting"))
+        self._show(task, progress, "stopping (again to abort)" if stopping else progress.phase or "starting")
 
     def finished(self, task: StageTask) -> None:
         progress = task.folder.progress()
         self._warn_of_news(task, progress)
-        state = progress.get("state", "") if progress.get("state") != "running" else "done"
+        state = "done" if progress.state == "running" else progress.state
         self._show(task, progress, f"{state} in {duration(time.monotonic() - (self._began or time.monotonic()))}")
         self._end_display()
 
@@ -82,10 +83,10 @@ class TerminalWatcher(Watcher):
     def searched(self) -> None:
         self._end_display()
 
-    def _warn_of_news(self, task: StageTask, progress: Mapping[str, Any]) -> None:
-        lost = progress.get("lost_workers")
+    def _warn_of_news(self, task: StageTask, progress: Progress) -> None:
+        lost = progress.lost_workers
         losses = [f"lost a worker ({lost} so far); going on from the last checkpoint"] if lost else []
-        for warning in (f"{task.name}: {text}" for text in (*losses, *progress.get("warnings", ()))):
+        for warning in (f"{task.name}: {text}" for text in (*losses, *progress.warnings)):
             if warning not in self._warned:
                 self._warned.add(warning)
                 with suppress(OSError):
@@ -97,17 +98,17 @@ class TerminalWatcher(Watcher):
                 self._live.stop()
         self._live = self._began = None
 
-    def _show(self, task: StageTask, progress: Mapping[str, Any], phase: str) -> None:
-        last, total = task.folder.last_step(), progress.get("total_steps")
-        step = last.get("step", 0)
+    def _show(self, task: StageTask, progress: Progress, phase: str) -> None:
+        last, total = numbers_in(task.folder.last_step()), progress.total_steps
+        step, seconds = int(last.get("step", 0)), last.get("train_time")
         facts = [f"{step}/{total}"] if total else []
-        facts += [f"{name} {last[name]:.3f}" for name in ("loss", "reward") if last.get(name) is not None]
-        if step:
-            facts.append(f"{last['tokens'] / last['train_time']:,.0f} tok/s")
-        if step and total and phase == "training":
-            facts.append(f"{duration(last['train_time'] / step * (total - step))} left")
+        facts += [f"{name} {last[name]:.3f}" for name in ("loss", "reward") if name in last]
+        if seconds and "tokens" in last:
+            facts.append(f"{last['tokens'] / seconds:,.0f} tok/s")
+        if seconds and step and total and phase == "training":
+            facts.append(f"{duration(seconds / step * (total - step))} left")
         else:
-            facts.append(phase)
+            facts.append(harmless(phase))
         with suppress(OSError):  # a closed terminal must not cost the checkpoint
             if err.is_terminal:
                 self._draw(task.name, step, total, "  ".join(facts))

@@ -1,9 +1,11 @@
 """Tables of a run's stages and of held-out scores."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.table import Table
@@ -12,6 +14,10 @@ from rich.text import Text
 from raytune_ft.cli.output import harmless, out, say
 from raytune_ft.report.drivers import drivers_by_worlds, scripted_of
 from raytune_ft.report.words import arrivals, duration, number
+from raytune_ft.stage.records import numbers_in
+
+if TYPE_CHECKING:
+    from raytune_ft.pipeline.status import RunStatus, StageStatus
 
 STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "stopped": "dim"}
 
@@ -34,38 +40,37 @@ def show(table: Table) -> None:
     out.print(table)
 
 
-def show_status(status: Mapping[str, Any]) -> None:
-    stages = status["stages"]
-    table = new_table(f"Run {status['name']}", ["stage", "kind", "state", "path"], ["steps", "training time"])
-    for name, stage in stages.items():
-        seconds = stage["metrics"].get("train_time")
+def show_status(status: RunStatus) -> None:
+    table = new_table(f"Run {status.name}", ["stage", "kind", "state", "path"], ["steps", "training time"])
+    for name, stage in status.stages.items():
+        seconds = numbers_in(stage.metrics).get("train_time")
         table.add_row(
             name,
-            harmless(stage["kind"].rpartition(":")[2]),
-            Text(stage["state"], STATE_STYLES.get(stage["state"], "")),
-            {True: "fast", False: "plain", None: ""}[stage["fast_path"]],
-            f"{stage['steps']}/{stage['total_steps']}" if stage.get("total_steps") else "",
+            harmless(stage.kind.rpartition(":")[2]),
+            Text(stage.state, STATE_STYLES.get(stage.state, "")),
+            {True: "fast", False: "plain", None: ""}[stage.fast_path],
+            f"{stage.steps}/{stage.total_steps}" if stage.total_steps else "",
             duration(seconds) if seconds else "",
         )
     show(table)
-    _show_validation(stages)
-    _show_episodes_by_stage(stages)
+    _show_validation(status.stages)
+    _show_episodes_by_stage(status.stages)
     out.print()
-    for name, stage in stages.items():
-        for warning in stage.get("warnings", ()):
+    for name, stage in status.stages.items():
+        for warning in stage.warnings:
             say(out, name, "yellow", warning)
-        if stage.get("fast_path_reason") not in (None, "speed is off"):
-            say(out, name, "yellow", f"{'' if stage['fast_path'] else 'plain path: '}{stage['fast_path_reason']}")
-        if verification := stage.get("verification"):
-            say(out, name, "green" if stage.get("verified") else "yellow", verification)
-        if stage["state"] == "failed":
-            say(out, name, "red", stage.get("error", ""))
-        for kind in ("model", "gguf"):
-            if stage[kind]:
-                say(out, f"{name} {kind}", "dim", short_path(stage[kind]))
-        if (best := stage.get("best")) and stage["best_model"] != stage["model"]:
-            found = f"step {best['step']}, {best['figure']} {number(best['figure'], best['value'])}"
-            say(out, f"{name} best", "dim", f"{short_path(stage['best_model'])} ({found})")
+        if stage.fast_path_reason not in (None, "speed is off"):
+            say(out, name, "yellow", f"{'' if stage.fast_path else 'plain path: '}{stage.fast_path_reason}")
+        if stage.verification:
+            say(out, name, "green" if stage.verified else "yellow", stage.verification)
+        if stage.state == "failed":
+            say(out, name, "red", stage.error or "")
+        for kind, place in (("model", stage.model), ("gguf", stage.gguf)):
+            if place:
+                say(out, f"{name} {kind}", "dim", short_path(place))
+        if (best := stage.best) and stage.best_model and stage.best_model != stage.model:
+            found = f"step {best.step}, {best.metric} {number(best.metric, best.value)}"
+            say(out, f"{name} best", "dim", f"{short_path(stage.best_model)} ({found})")
 
 
 def show_episodes(result: Mapping[str, Any]) -> None:
@@ -95,15 +100,13 @@ def show_metrics(metrics: Mapping[str, Any]) -> None:
             say(out, fate, "yellow", f"{count:,} row(s): {reason}")
 
 
-def _show_validation(stages: Mapping[str, Any]) -> None:
+def _show_validation(stages: Mapping[str, StageStatus]) -> None:
     rows = []
     for name, stage in stages.items():
-        driven = {"score", "valid", "arrived"} if stage.get("driving") else set()
-        for metric, before in stage.get("before", {}).items():
-            if metric.rpartition(".")[2] not in driven or metric.startswith("eval.rewards."):
-                rows.append(
-                    (name, harmless(metric), number(metric, before), number(metric, stage["metrics"].get(metric)))
-                )
+        of_episodes, after = {"score", "valid", "arrived"} if stage.episodes else set(), numbers_in(stage.metrics)
+        for metric, before in numbers_in(stage.before).items():
+            if metric.rpartition(".")[2] not in of_episodes or metric.startswith("eval.rewards."):
+                rows.append((name, harmless(metric), number(metric, before), number(metric, after.get(metric))))
     if rows:
         table = new_table("Held-out rows", ["stage", "metric"], ["before", "after"])
         for row in rows:
@@ -111,8 +114,9 @@ def _show_validation(stages: Mapping[str, Any]) -> None:
         show(table)
 
 
-def _show_episodes_by_stage(stages: Mapping[str, Any]) -> None:
-    for models in drivers_by_worlds((name, stage["from"], stage) for name, stage in stages.items()):
+def _show_episodes_by_stage(stages: Mapping[str, StageStatus]) -> None:
+    evaluated = ((name, stage.parent, stage) for name, stage in stages.items() if stage.episodes_before)
+    for models in drivers_by_worlds(evaluated):
         scripted, tasks = scripted_of(models), [*models.values()][-1]["tasks"]
         table = new_table("Held-out driving scores", ["driver"], [*tasks, "mean", "arrived", "valid"])
         for label, result in (models | scripted).items():

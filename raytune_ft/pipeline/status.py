@@ -1,67 +1,119 @@
-"""Where a run stands, read from its folder alone."""
+"""A run's status, read from its folder alone: what `status --json` prints and the Python API returns."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from raytune_ft.evaluation.episodes import without_replays
 from raytune_ft.pipeline.format_1.faults import known_faults
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.pipeline.sweep.ledger import Ledger
+from raytune_ft.pipeline.sweep.ledger import Ledger, State
 from raytune_ft.stage.folder import StageFolder
+from raytune_ft.stage.records import Outcome, Progress, Record
 
 _UNTIL_KNOWN: dict[str, Any] = {"steps": 0, "fast_path": None, "model": None, "log": None, "metrics": {}, "gguf": None}
 
 
-def run_status(store: RunStore) -> dict[str, Any]:
+class StageStatus(Progress, Outcome):
+    """A stage's result, or until it has one its progress and its last step's metrics. Places are paths or URIs."""
+
+    kind: str = ""
+    key: str = ""
+    parent: str | None = Field(None, alias="from")
+    folder: str = ""
+    log: str | None = None
+    model: str | None = None
+    best_model: str | None = None
+    gguf: str | None = None
+
+
+class TrialStatus(Record):
+    number: int
+    params: dict[str, Any]
+    own_settings: bool  # whether it is the job as it stands
+    state: State
+    value: float | None
+    rungs: dict[str, float]
+    steps: int
+    seconds: float
+    note: str | None
+    out_of_time: bool
+    key: str | None
+    folder: str | None = None
+    total_steps: int | None = None
+    phase: str | None = None
+
+
+class SweepStatus(Record):
+    stage: str
+    metric: str
+    maximize: bool
+    rung_metric: str | None
+    seconds: float
+    trials: list[TrialStatus]  # the best first
+    best: TrialStatus | None
+    confirmed: float | None  # the winner's metric on fresh rows or episodes
+    confirmation: dict[str, Any] | None
+
+
+class RunStatus(Record):
+    name: str | None
+    folder: str
+    stages: dict[str, Annotated[StageStatus, BeforeValidator(StageStatus.from_json)]]
+    sweep: SweepStatus | None = None
+    model: str | None  # of the last training stage, once that is done; it is not in the JSON
+
+
+def run_status(store: RunStore) -> RunStatus:
     record, alive = store.record(), store.is_in_use()
-    stages = {
-        name: {"kind": stage["kind"], "key": stage["key"], "from": stage["from"]}
-        | _as_shown(store, stage_status(store.stage_folder(name, stage["key"]), alive))
-        for name, stage in record["stages"].items()
-    }
-    for name, stage in stages.items():
-        if record.get("format") == 1 or stage["key"] in record.get("format_1_keys", ()):
-            stage["warnings"] = [
-                *stage.get("warnings", ()),
-                *known_faults(store.stage_folder(name, stage["key"]), stage),
-            ]
+    stages, model = {}, None
+    for name, planned in record["stages"].items():
+        folder = store.stage_folder(name, planned["key"])
+        stage = {key: planned[key] for key in ("kind", "key", "from")} | _stage_facts(store, folder, alive)
+        typed = StageStatus.from_json(stage)
+        if record.get("format") == 1 or planned["key"] in record.get("format_1_keys", ()):
+            faults = known_faults(folder, {"kind": typed.kind, "data": typed.data.model_dump() if typed.data else {}})
+            stage["warnings"] = [*typed.warnings, *faults]
+        stages[name], model = stage, typed.model if planned["trains"] else model
     status = {"name": record.get("name"), "folder": store.shown(store.path), "stages": stages}
-    ledger = Ledger.current(store.path)
-    return status | {"sweep": sweep_status(store, ledger, alive)} if ledger else status
+    if ledger := Ledger.current(store.path):
+        status["sweep"] = sweep_status(store, ledger, alive)
+    return RunStatus.from_json(status, model=model)
 
 
-def sweep_status(store: RunStore, ledger: Ledger, driver_alive: bool) -> dict[str, Any]:
+def sweep_status(store: RunStore, ledger: Ledger, driver_alive: bool) -> SweepStatus:
     trials = {}
     for trial in ledger.ranked():
         trials[trial.number] = shown = asdict(trial) | {"own_settings": trial.is_own}
         if trial.key:
             folder = store.stage_folder(ledger.stage, trial.key)
-            shown |= {"folder": store.shown(folder.path), "total_steps": folder.progress().get("total_steps")}
+            progress = folder.progress()
+            shown |= {"folder": store.shown(folder.path), "total_steps": progress.total_steps}
             if trial.state == "running":
-                shown |= {"steps": folder.last_step().get("step", 0), "phase": folder.progress().get("phase")}
+                shown |= {"steps": folder.last_step().get("step", 0), "phase": progress.phase}
                 shown |= {} if driver_alive else {"state": "pending"}
-    return {
-        **{name: getattr(ledger, name) for name in ("stage", "metric", "maximize", "rung_metric", "seconds")},
-        "best": ledger.best and trials[ledger.best.number],
-        "confirmed": ledger.confirmation and ledger.confirmation["value"],
-        "confirmation": ledger.confirmation,
-        "trials": list(trials.values()),
-    }
+    return SweepStatus.from_json(
+        {
+            **{name: getattr(ledger, name) for name in ("stage", "metric", "maximize", "rung_metric", "seconds")},
+            "best": ledger.best and trials[ledger.best.number],
+            "confirmed": ledger.confirmation and ledger.confirmation["value"],
+            "confirmation": ledger.confirmation,
+            "trials": list(trials.values()),
+        }
+    )
 
 
-def stage_status(folder: StageFolder, driver_alive: bool) -> dict[str, Any]:
-    status: dict[str, Any] = {"state": "pending", **_UNTIL_KNOWN, "folder": str(folder.path)}
+def _stage_facts(store: RunStore, folder: StageFolder, driver_alive: bool) -> dict[str, Any]:
+    facts: dict[str, Any] = {"state": "pending", **_UNTIL_KNOWN, "folder": str(folder.path)}
     if folder.metrics.exists():
-        status["log"] = str(folder.metrics)
+        facts["log"] = str(folder.metrics)
     if result := folder.result():
-        facts = {key: value for key, value in without_replays(result).items() if key not in ("format", "name")}
-        return status | facts | {"state": "done"}
-    last = folder.last_step()
-    status |= folder.progress() | {"steps": last.pop("step", 0), "metrics": last}
-    if status["state"] == "running" and not driver_alive:
-        status["state"] = "interrupted"
-    return status
-
-
-def _as_shown(store: RunStore, status: dict[str, Any]) -> dict[str, Any]:
-    return {name: store.shown(value) if isinstance(value, str) else value for name, value in status.items()}
+        facts |= without_replays({key: result[key] for key in result if key not in ("format", "name")})
+        facts["state"] = "done"
+    else:
+        last = folder.last_step()
+        facts |= {**folder.progress(), "steps": last.pop("step", 0), "metrics": last}
+        if facts["state"] == "running" and not driver_alive:
+            facts["state"] = "interrupted"
+    return {name: store.shown(value) if isinstance(value, str) else value for name, value in facts.items()}

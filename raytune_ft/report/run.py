@@ -17,6 +17,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.report.logs import Series, first_and_last, read_series
 from raytune_ft.stage.folder import StageFolder, check_format
+from raytune_ft.stage.records import StageResult, numbers_in
 
 Value = TypeVar("Value")
 
@@ -41,7 +42,7 @@ class StageReport:
         """Its newest figure of that name."""
         if name in self.log:
             return float(self.log[name].values[-1])
-        return (self.facts.get("metrics") or {}).get(name)
+        return numbers_in(self.facts.get("metrics", {})).get(name)
 
     @property
     def steps(self) -> int:
@@ -88,7 +89,7 @@ def read_run(folder: Path, alive: bool | None = None) -> Run:
         settings = job.get(["stages", name], {})
         run.stages[name] = _read_stage(run, name, planned, settings, store.stage_folder(name, planned["key"]))
     if ledger := Ledger.current(store.path):
-        run.sweep = sweep_status(store, ledger, run.alive)
+        run.sweep = sweep_status(store, ledger, run.alive).to_json()
     return run
 
 
@@ -98,12 +99,13 @@ def _read_stage(
     result_file = folder.path / "result.json"
     if result := read_json(result_file):  # not `folder.result()`, which insists on the model's files
         check_format(result, result_file)
-    facts = result or folder.progress()
+    record = StageResult.from_json(result) if result else folder.progress()
+    facts = record.model_dump(by_alias=True, exclude_unset=True)  # without what a user's stage made up
     if error := facts.get("error"):  # an older run's can quote a secret, which reading its job file has made known
         facts["error"] = masked(error)
     state = "done" if result else facts.get("state", "pending")
     places = result["files"] if result else {}
-    rows = run.unless_damaged(read_json, folder.row_metrics(result.get("steps", 0))) if result else None
+    rows = run.unless_damaged(read_json, folder.row_metrics(facts.get("steps", 0))) if result else None
     stage = StageReport(
         name=name,
         kind=planned["kind"].rpartition(":")[2],

@@ -1,7 +1,7 @@
 """What a stage is, and the little that it knows of the world around it."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -18,6 +18,8 @@ from raytune_ft.stage.model_settings import ModelSpec
 if TYPE_CHECKING:
     from raytune_ft.stage.trained_prompts import Hashes
     from raytune_ft.storage.mirror import Mirror
+
+_RESERVED_KEYS = ("format", "files", "kind", "key")  # of result.json
 
 
 @dataclass(frozen=True)
@@ -121,16 +123,26 @@ class Stage(Settings):
         return {}
 
     @abstractmethod
-    def run(self, context: StageContext) -> dict[str, Any]:
-        """Does the work, on every rank. Returns the stage's record: `model` (a Path), `metrics`, `steps`, …"""
+    def run(self, context: StageContext) -> Mapping[str, Any]:
+        """Does the work, on every rank. Returns a StageResult or a dict: `model` (a Path), `metrics`, `steps`, …"""
 
     def run_and_record(self, context: StageContext) -> None:
         task = context.task
         task.folder.path.mkdir(parents=True, exist_ok=True)
-        record = self.for_task(task).run(context)
+        returned = self.for_task(task).run(context)
         if context.rank == 0:
             if self.trains and task.folder.model.is_dir():
                 from raytune_ft.stage.trained_prompts import add_trained_prompts
 
                 add_trained_prompts(task.folder.model, task.trained_prompts())
-            task.folder.write_result({"name": task.name, "kind": self.kind, "key": task.key, **record})
+            task.folder.write_result({"name": task.name, "kind": self.kind, "key": task.key, **_as_record(returned)})
+
+
+def _as_record(returned: Any) -> dict[str, Any]:
+    """The work is done and paid for, so nothing that a user's stage returns is lost or fails it."""
+    if returned is None:
+        return {}
+    if not isinstance(returned, Mapping):
+        warning = f"`run` should return a dict, not {type(returned).__name__}; its value is recorded as `returned`"
+        return {"returned": returned, "warnings": [warning]}
+    return {f"own_{key}" if key in _RESERVED_KEYS else key: value for key, value in returned.items()}

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json, read_rows, write_json, write_whole
 from raytune_ft.stage.origin import read_origin
+from raytune_ft.stage.records import Progress, StageResult, jsonable, numbers_in
 
 FORMAT = 2
 INPUTS = "inputs"  # beside the folder of the stages: copies of what a node could not read from the driver's disk
@@ -71,38 +73,37 @@ class StageFolder:
         """Each validation row's own metrics, from which a sweep ranks and makes its confidence intervals."""
         return self.path / "validation" / f"step-{step}.json"
 
-    def result(self) -> dict[str, Any] | None:
-        """The stage's record, with whole paths. A stage is done when it has one, and not before."""
+    def result(self, *, require_files: bool = True) -> StageResult | None:
+        """With absolute paths. A stage is done when it has a result, and not before."""
         file = self.path / "result.json"
         if (record := read_json(file)) is None:
             return None
         check_format(record, file)
         files = {name: os.path.normpath(self.path / place) for name, place in record.pop("files").items()}
-        if lost := [place for place in files.values() if not Path(place).exists()]:
+        if require_files and (lost := [place for place in files.values() if not Path(place).exists()]):
             raise InputError(f"{lost[0]} is missing; restore it, or delete {self.path} to run that stage again")
-        return record | files
+        return StageResult.from_json(record | files)
 
-    def write_result(self, record: dict[str, Any]) -> None:
+    def write_result(self, record: Mapping[str, Any]) -> None:
         """Paths are stored relative to the folder, so that a run can be moved."""
         files = {name: os.path.relpath(value, self.path) for name, value in record.items() if isinstance(value, Path)}
         facts = {name: value for name, value in record.items() if name not in files}
-        write_json(self.path / "result.json", {"format": FORMAT, **facts, "files": files})
+        write_json(self.path / "result.json", jsonable({"format": FORMAT, **facts, "files": files}))
 
     def cut_short_after(self) -> float | None:
         """Its seconds of training, where it saved its model before the last step: at its time limit."""
         origin = read_origin(self.model)
         saved = {"steps": origin.get("stage", {}).get("steps"), "metrics": origin.get("metrics", {})}
-        record = read_json(self.path / "result.json") or self.progress() | saved
-        if record.get("steps") and record["steps"] < (record.get("total_steps") or 0):
-            return float(record["metrics"].get("train_time", 0))
+        result = StageResult.from_json(read_json(self.path / "result.json") or {**self.progress(), **saved})
+        if 0 < result.steps < (result.total_steps or 0):
+            return float(numbers_in(result.metrics).get("train_time", 0))
         return None
 
-    def progress(self) -> dict[str, Any]:
-        """How the newest attempt stands: `state`, `phase`, `total_steps`, `error`, …"""
-        return read_json(self.path / "progress.json") or {}
+    def progress(self) -> Progress:
+        return Progress.from_json(read_json(self.path / "progress.json") or {})
 
     def update_progress(self, **changes: Any) -> None:
-        write_json(self.path / "progress.json", self.progress() | changes)
+        write_json(self.path / "progress.json", jsonable({**self.progress(), **changes}))
 
     def start_attempt(self, lost_workers: int = 0) -> None:
         losses = {"lost_workers": lost_workers} if lost_workers else {}
