@@ -89,7 +89,6 @@ def run_on_nodes(job_file, *overrides, out, stop_requested=lambda task: False, l
 
 def _work(place, stage, stop_requested):
     pools = InProcessPool(Simulators), InProcessPool(Scorers)
-    context = StageContext(place.task, *pools, stop_requested=lambda: stop_requested(place.task), mirror=place.mirror)
-    place.fetch()
-    with place.sent_afterwards(), mock.patch.dict(identity.known_bases), mock.patch.object(Parcel, "unpacked"):
+    context = StageContext(place.task, *pools, stop_requested=lambda: stop_requested(place.task), storage=place.storage)
+    with place.synced(), mock.patch.dict(identity.known_bases), mock.patch.object(Parcel, "unpacked"):
         place.stage(stage.model_dump(mode="json", by_alias=True)).run_and_record(context)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from raytune_ft.storage.mirror import Mirror
 from tests.cluster import PATIENCE, free_port
 
 SECRET = "a-secret-that-no-file-may-hold"
@@ -25,6 +26,11 @@ def alone(*arguments):
 server.DomainDispatcherApplication.__call__ = alone
 server.main()
 """
+
+
+class MirrorWithoutLease(Mirror):
+    def is_held(self):
+        return True
 
 
 @contextmanager

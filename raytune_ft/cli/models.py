@@ -107,7 +107,7 @@ def generate(
 
 
 def model_of_stage(model: str, stage: str | None, endpoint: str | None = None) -> str:
-    from raytune_ft.pipeline.store import find_model
+    from raytune_ft.pipeline.model_lookup import find_model
 
     if stage is not None and endpoint is not None:
         raise InputError("--stage is for a run's folder, not for a model at --endpoint")
@@ -116,7 +116,7 @@ def model_of_stage(model: str, stage: str | None, endpoint: str | None = None) -
 
 def find_pinned(model: str, trust_remote_code: bool) -> Any:
     from raytune_ft.models.identity import pin
-    from raytune_ft.pipeline.store import find_model
+    from raytune_ft.pipeline.model_lookup import find_model
 
     if is_gguf(model):
         raise InputError(f"{model} is a GGUF file; here a hub name or a folder is needed")
@@ -130,7 +130,7 @@ def is_gguf(model: str) -> bool:
 
 def model_folder(model: str) -> Path | None:
     """Where its origin.json would be. None for a hub name."""
-    from raytune_ft.pipeline.store import find_model
+    from raytune_ft.pipeline.model_lookup import find_model
 
     return _gguf_file(model).with_name("merged") if is_gguf(model) else find_model(model).folder
 
@@ -169,7 +169,7 @@ def episodes_as_trained(
 
 
 def _gguf_file(model: str) -> Path:
-    from raytune_ft.pipeline.store import download_model
+    from raytune_ft.pipeline.model_lookup import download_model
 
     return download_model(model) if is_uri(model) else Path(model).expanduser().absolute()
 

@@ -63,8 +63,8 @@ def _init_starters(folder: Path) -> None:
 def _init_for_data(folder: Path, data: str, model: str, kind: str | None, settings: list[str]) -> None:
     from raytune_ft.config.document import parse_arguments
     from raytune_ft.data.sources import Source
+    from raytune_ft.pipeline.model_lookup import find_model
     from raytune_ft.pipeline.starters import schema_file, write_new
-    from raytune_ft.pipeline.store import find_model
 
     source, spec = parse_arguments(Source, "--data", {"path": data}, settings), find_model(model)
     from raytune_ft.data.left_over import LeftOver, flow

@@ -17,5 +17,5 @@ def report(folder: Annotated[str, typer.Argument(metavar="DIR", help="A run's fo
     from raytune_ft.report.page import write_report
 
     page = write_report(store.path, alive=store.is_in_use())
-    store.publish(page)
+    store.storage.put(page, page)
     say(out, "report", "dim", short_path(store.shown(page)))

@@ -1,11 +1,19 @@
-"""Work that waits on something else, several items at a time."""
+"""Threads for work that waits: a concurrent map, and periodic actions."""
 
-from collections.abc import Callable, Sequence
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
+from raytune_ft.core.errors import RunError
+
+logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_PAUSE_SECONDS = 2.0
 
 
 def map_at_once(
@@ -19,3 +27,44 @@ def map_at_once(
         return list(threads.map(work, items))
     finally:
         threads.shutdown(wait=finish_started, cancel_futures=True)
+
+
+@contextmanager
+def every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Repeats the action in a thread while the block runs. The storage may fail for a while."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            _attempt(action)
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+class Paced:
+    """A rate-limited action: it runs every few seconds, and takes at most a tenth of the time."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._due = action, 0.0
+
+    def tick(self) -> None:
+        if (began := time.monotonic()) >= self._due:
+            _attempt(self._action)
+            now = time.monotonic()
+            self._due = now + max(_PAUSE_SECONDS, 9 * (now - began))
+
+    def in_background(self) -> AbstractContextManager[None]:
+        return every(_PAUSE_SECONDS / 10, self.tick)
+
+
+def _attempt(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except (RunError, OSError) as error:
+        logger.warning("%s; trying again", error)

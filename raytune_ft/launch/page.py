@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from raytune_ft.pipeline.store import RunStore, TakenOver
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.stage.failures import explain
+from raytune_ft.storage.base import TakenOver
 
 _SHOWN_ON_IT = ("run.json", "sweeps/*.json", "stages/*/result.json", "stages/*/progress.json")
 

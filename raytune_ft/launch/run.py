@@ -19,8 +19,7 @@ def run_job(job: Job, store: RunStore, only: str | None = None, watcher: Watcher
         raise InputError(f"the job has no stage '{only}'; {did_you_mean(only, tasks)}")
     with Session.open(job, store, watcher) as session:
         store.record()  # refuses a folder of a newer format before anything is written
-        if store.mirror:  # only now is it known which stage folders the run has
-            tasks = plan_tasks(job, store)
+        tasks = plan_tasks(job, store)  # only under the lock is it known which stage folders the run has
         chosen = tasks if only is None else _single_stage(job, tasks, only)
         to_run = {name: task for name, task in chosen.items() if task.folder.result() is None}
         for name in chosen:

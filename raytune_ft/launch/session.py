@@ -76,7 +76,7 @@ class Session:
     def start(self, to_run: Mapping[str, StageTask], runs_at_once: int = 1, variants: Sequence[Job] = ()) -> None:
         """Checks every stage that will run, while Ray starts. `variants` are the jobs that a sweep makes of it."""
         self.watcher.checking()
-        self.store.sign()
+        self.store.storage.sign()
         runtime = self._stack.enter_context(
             Runtime(self.store.log, self.store.shown(self.store.path), [self.job, *variants])
         )

@@ -20,12 +20,13 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 from raytune_ft.core.files import NO_ROOM
+from raytune_ft.core.threads import Paced
 from raytune_ft.launch.worker import Attempt, RunResources
 from raytune_ft.pipeline.inputs import Inputs
-from raytune_ft.pipeline.store import RunStore, TakenOver
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.failures import MEMORY_ADVICE, explain
-from raytune_ft.storage.mirror import Paced
+from raytune_ft.storage.base import TakenOver
 
 logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2
@@ -56,7 +57,7 @@ def run_stage(
                 settings, task, inputs, run_resources, run_resources.channel(task.key).below(uuid.uuid4().hex)
             )
             error, failures = _try_once(attempt, should_stop, _PATIENCE_SECONDS if is_the_only_one else math.inf)
-            store.require_held()
+            store.storage.require_held()
             store.fetch_outcome(task.folder)
             if result := task.folder.result():
                 return result

@@ -3,10 +3,8 @@
 import logging
 import os
 import shutil
-import socket
 import time
 import traceback
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +13,7 @@ from ray.train.collective import barrier
 from ray.util.placement_group import PlacementGroup
 
 from raytune_ft.core.errors import InputError, Interrupted
+from raytune_ft.core.threads import Paced
 from raytune_ft.launch import nodes
 from raytune_ft.launch.actors import Pools
 from raytune_ft.launch.control_channel import ControlChannel
@@ -25,7 +24,6 @@ from raytune_ft.pipeline.working_directory import WorkingDirectory
 from raytune_ft.speed.imports import import_training_libraries
 from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.failures import explain, is_lost_peer
-from raytune_ft.storage.mirror import Paced
 from raytune_ft.training.stage import TrainingStage
 
 logger = logging.getLogger(__name__)
@@ -41,7 +39,7 @@ class RunResources:
     on_cluster: bool
 
     def channel(self, key: str) -> ControlChannel:
-        return ControlChannel(f"{self.store.holder}/{key}")
+        return ControlChannel(f"{self.store.storage.holder}/{key}")
 
     def release_workers(self, key: str) -> None:
         """Frees what a stage's workers had reserved. Ray Train does so itself, unless its controller was killed."""
@@ -87,7 +85,7 @@ class Attempt:
                 shutil.rmtree(half_written, ignore_errors=True)  # on a full disk, the records need the room
             if not is_lost_peer(error):
                 note = {
-                    "message": place.as_stored(explain(error)),
+                    "message": place.storage.shown(explain(error)),
                     "bad_input": isinstance(error, InputError),
                     "lacking": error.paths if isinstance(error, NotOnThisNode) else [],
                     "time": time.time(),
@@ -98,7 +96,7 @@ class Attempt:
 
     def _work_at(self, place: WorkingDirectory, rank: int) -> None:
         store, pools = self.run_resources.store, self.run_resources.pools
-        first_on_node = self._is_first_in_its_mirror(place, rank)
+        first_on_node = self._is_first_on_node(place, rank)
         context = StageContext(
             place.task,
             pools.simulators,
@@ -106,24 +104,13 @@ class Attempt:
             device=self.run_resources.placement.device,
             rank=rank,
             stop_requested=lambda: self.channel.get("order") != "go",
-            mirror=place.mirror,
+            storage=place.storage,
             first_on_node=first_on_node,
         )
         context.stop_if_requested()
-        if store.mirror is None and not nodes.sees(store):
-            raise nodes.not_shared(store, [socket.gethostname()])
+        nodes.require_visible(store)
         self.inputs.require_here()
-        with ExitStack() as stack:
-            stack.enter_context(Paced(self._end_if_orphaned).in_background())
-            if place.mirror:
-                if first_on_node:
-                    place.fetch()
-                    stack.callback(place.tidy)
-                if self.task.workers > 1:
-                    barrier()
-                if rank == 0:
-                    stack.enter_context(place.sent_afterwards())
-                    stack.enter_context(Paced(place.send_logs).in_background())
+        with Paced(self._end_if_orphaned).in_background(), place.synced(rank, first_on_node, barrier):
             stage = place.stage(self.settings)
             if isinstance(stage, TrainingStage):
                 import_training_libraries()
@@ -133,17 +120,17 @@ class Attempt:
                 Device(context.device).cap_memory(self.task.gpu_memory_gb)
             stage.run_and_record(context)
 
-    def _is_first_in_its_mirror(self, place: WorkingDirectory, rank: int) -> bool:
+    def _is_first_on_node(self, place: WorkingDirectory, rank: int) -> bool:
         """Ray's local rank goes by address, and containers with disks of their own can have the same one."""
-        if place.mirror is None or self.task.workers == 1:
+        if self.task.workers == 1:
             return True
-        mark = place.mirror.mark()
-        self.channel.below(str(rank)).put("mirror", [mark, rank])
+        mark = place.storage.folder_id()
+        self.channel.below(str(rank)).put("folder", [mark, rank])
         barrier()
-        return not any(theirs == mark and other < rank for theirs, other in self.channel.all("mirror"))
+        return not any(theirs == mark and other < rank for theirs, other in self.channel.all("folder"))
 
     def _end_if_orphaned(self) -> None:
         """Ray ends a dead driver's workers, but not those of one that is frozen or cut off."""
-        if self.channel.get("order") is None or not self.run_resources.store.is_held():
+        if self.channel.get("order") is None or not self.run_resources.store.storage.is_held():
             logger.error("the driver of stage %s is gone or has been replaced", self.task.name)
             os._exit(1)

@@ -78,7 +78,7 @@ class Inputs:
         found |= {Input(one.tokenizer) for one in models if one.tokenizer and Path(one.tokenizer).is_absolute()}
         found |= {Input(one.path, is_data=True) for one in values if isinstance(one, Source) and not one.on_hub}
         inputs = cls(bases=bases, plug_ins=task.plug_ins.for_other_nodes())
-        has_copies = store.holds(INPUTS)
+        has_copies = bool(store.storage.children(store.path / INPUTS))
         for one in found:
             is_temporary = working_dir_of(Path(one.path)) is not None
             if is_temporary and one.path not in weights:
@@ -115,12 +115,12 @@ def _copy_of(one: Input, store: RunStore, *, make: bool) -> Copy | None:
     folder = f"{INPUTS}/{key}/{top.name.lstrip('.') or 'files'}"
     if ORIGIN_FILE in names and not one.is_data:
         names[ORIGIN_FILE] = _origin_to_copy(top)
-    sizes = store.sizes(folder)
+    sizes = store.storage.sizes(store.path / folder)
     missing = {name: file for name, file in names.items() if sizes.get(name) != file.stat().st_size}
     if missing and not make:
         return None
     for name, file in missing.items():
-        store.take_in(file, f"{folder}/{name}")
+        store.storage.put(file, store.path / folder / name)
     return Copy(folder, "" if path.is_dir() else path.name if path.is_file() else "**")
 
 

@@ -1,17 +1,13 @@
-"""Where a worker does a stage: in the run's folder or, for a run at a URI, in its node's mirror of it."""
+"""A worker's working directory: the run's folder as its node has it, synced around the stage."""
 
-import logging
-import shutil
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from raytune_ft.config.kinds import parse_stage
 from raytune_ft.core import commits
-from raytune_ft.core.errors import RunError
 from raytune_ft.models import identity
 from raytune_ft.pipeline.inputs import Inputs
 from raytune_ft.pipeline.store import RunStore
@@ -20,9 +16,6 @@ from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.folder import StageFolder
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
-from raytune_ft.storage.mirror import Mirror
-
-logger = logging.getLogger(__name__)
 
 
 class WorkingDirectory:
@@ -30,10 +23,8 @@ class WorkingDirectory:
 
     def __init__(self, store: RunStore, task: StageTask, inputs: Inputs) -> None:
         self._store, self._inputs = store, inputs
-        # By host, since several nodes may have their cache in one shared home.
-        user = f"worker-{socket.gethostname()}"
-        self.mirror = store.mirror and Mirror.of(store.mirror.remote, user, guard=store.require_held)
-        self._root = self.mirror.path if self.mirror else store.path
+        self.storage = store.storage.for_worker()
+        self._root = self.storage.path
         source = self._moved(task.source)
         self.task = replace(
             task,
@@ -45,18 +36,22 @@ class WorkingDirectory:
             start=source if task.start == task.source else source.at(self._here(Path(task.start.path))),
         )
 
-    def fetch(self) -> None:
-        """All that the stage reads from the run. One worker on each node does it, before any of them goes on."""
-        if (mirror := self.mirror) is None:
-            return
-        task = self.task
-        shutil.rmtree(task.folder.checkpoints, ignore_errors=True)
-        for folder in filter(None, (task.folder, task.parent, task.continues)):
-            syncing.fetch_stage(mirror, folder.path)
-        if task.start != task.source:
-            syncing.fetch_model(mirror, Path(task.start.path))
-        for path in filter(None, (task.scores, *(self._root / copy.folder for copy in self._inputs.copies.values()))):
-            mirror.pull(path)
+    @contextmanager
+    def synced(
+        self, rank: int = 0, first_on_node: bool = True, barrier: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """One worker on each node pulls what the stage reads, and rank 0 pushes what it writes."""
+        with ExitStack() as stack:
+            if first_on_node:
+                self._fetch()
+                # The model stays on this node for the next stage, unless it is one of a sweep's many.
+                folder = self.task.folder
+                stack.callback(self.storage.evict, folder.checkpoints if self.task.rungs is None else folder.path)
+            if self.task.workers > 1:
+                barrier()
+            if rank == 0:
+                stack.enter_context(syncing.sending(self._send_logs, self._send))
+            yield
 
     def stage(self, settings: dict[str, Any]) -> Stage:
         """Also tells this process where plug-ins and adapters' bases lie on its node."""
@@ -69,38 +64,23 @@ class WorkingDirectory:
             identity.known_bases[start.path] = beneath.path  # it names a path that held where and when it was trained
         return parse_stage(self._inputs.moved(settings, self._root))
 
-    def send_logs(self) -> None:
-        if self.mirror:
-            self.mirror.push(self.task.folder.path, syncing.is_log)
+    def _fetch(self) -> None:
+        task, storage = self.task, self.storage
+        storage.evict(task.folder.checkpoints)
+        for folder in filter(None, (task.folder, task.parent, task.continues)):
+            syncing.fetch_stage(storage, folder.path)
+        if task.start != task.source:
+            syncing.fetch_model(storage, Path(task.start.path))
+        for path in filter(None, (task.scores, *(self._root / copy.folder for copy in self._inputs.copies.values()))):
+            storage.pull(path)
 
-    @contextmanager
-    def sent_afterwards(self) -> Iterator[None]:
-        """For rank 0. What a failed stage leaves is sent too, where that can be done."""
-        try:
-            yield
-        except BaseException:
-            try:
-                self._send()
-            except (RunError, OSError) as error:
-                logger.warning("%s", error)
-            raise
-        self._send()
-
-    def tidy(self) -> None:
-        """The model stays on this node for the next stage, unless it is one of a sweep's many."""
-        if self.mirror:
-            folder = self.task.folder
-            shutil.rmtree(folder.checkpoints if self.task.rungs is None else folder.path, ignore_errors=True)
-
-    def as_stored(self, text: str) -> str:
-        """A message with the run's own address in place of this node's mirror."""
-        return text.replace(str(self._root), self._store.shown(self._store.path))
+    def _send_logs(self) -> None:
+        self.storage.push(self.task.folder.path, syncing.is_log)
 
     def _send(self) -> None:
-        if self.mirror:
-            if self.task.scores:
-                self.mirror.push(self.task.scores)
-            syncing.send_stage(self.mirror, self.task.folder.path)
+        if self.task.scores:
+            self.storage.push(self.task.scores)
+        syncing.send_stage(self.storage, self.task.folder.path)
 
     def _here(self, path: Path) -> Path:
         return self._root / path.relative_to(self._store.path)

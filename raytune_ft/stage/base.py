@@ -14,10 +14,10 @@ from raytune_ft.core.pools import Pool
 from raytune_ft.core.settings import Settings
 from raytune_ft.stage.folder import FORMAT, StageFolder
 from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.storage.base import Folder, Storage
 
 if TYPE_CHECKING:
     from raytune_ft.stage.trained_prompts import Hashes
-    from raytune_ft.storage.mirror import Mirror
 
 _RESERVED_KEYS = ("format", "files", "kind", "key")  # of result.json
 
@@ -78,8 +78,8 @@ class StageContext:
     device: Literal["cuda", "mps", "cpu"] = "cpu"
     rank: int = 0
     stop_requested: Callable[[], bool] = field(default=lambda: False)
-    mirror: "Mirror | None" = None  # where the run lies at a URI: the task's folders are then in this node's mirror
-    first_on_node: bool = True
+    storage: Storage = field(default_factory=lambda: Folder(Path()))  # the task's folders lie in its working folder
+    first_on_node: bool = True  # of the workers that share that folder
     will_run: bool = True  # false under `check`, whose machine need not be the one that trains
 
     def stop_if_requested(self) -> None:

@@ -1,11 +1,17 @@
-"""Which of a stage's files go to a URI and come from it, and when. Checkpoints have their own rules."""
+"""Which of a stage's files are pushed and pulled, and when. Checkpoints have their own rules."""
 
+import logging
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
+from raytune_ft.core.errors import RunError
+from raytune_ft.core.threads import Paced
 from raytune_ft.stage.origin import newest_first, read_origin, start_within_run
-from raytune_ft.storage.mirror import Mirror
+from raytune_ft.storage.base import Storage
 
+logger = logging.getLogger(__name__)
 _WEIGHTS = {".safetensors", ".bin", ".gguf"}
 
 
@@ -20,28 +26,39 @@ def is_log(name: PurePosixPath) -> bool:
     return beside_the_result or name.parts[0] == "validation"
 
 
-def send_stage(mirror: Mirror, folder: Path) -> None:
+@contextmanager
+def sending(meanwhile: Callable[[], None], afterwards: Callable[[], None]) -> Iterator[None]:
+    """What a failed block leaves is sent too, where that can be done."""
+    try:
+        with Paced(meanwhile).in_background():
+            yield
+    except BaseException:
+        try:
+            afterwards()
+        except (RunError, OSError) as error:  # it must not hide how the block ended
+            logger.info("%s", error)
+        raise
+    afterwards()
+
+
+def send_stage(storage: Storage, folder: Path) -> None:
     for inside in sorted(folder.glob("[!.]*")):
         if inside.name != "checkpoints" and any(file.suffix in _WEIGHTS for file in inside.rglob("*")):
-            mirror.push_whole(inside)
-    mirror.push(folder, lambda name: not is_checkpoint(name))
+            storage.push_atomically(inside)
+    storage.push(folder, lambda name: not is_checkpoint(name))
 
 
-def fetch_stage(mirror: Mirror, folder: Path) -> None:
-    mirror.pull(folder, lambda name: not is_checkpoint(name))
+def fetch_stage(storage: Storage, folder: Path) -> None:
+    storage.pull(folder, lambda name: not is_checkpoint(name))
 
 
-def fetch_model(mirror: Mirror, folder: Path, *, with_references: bool = False) -> None:
+def fetch_model(storage: Storage, folder: Path, *, with_references: bool = False) -> None:
     """With its base where that lies in the run too. The references are the models that DPO stages started from."""
-    mirror.pull(folder)
-    origin = read_origin(folder) if with_references else {}
-    history = newest_first(origin)
+    storage.pull(folder)
+    origin = read_origin(folder)
+    history = newest_first(origin if with_references else {})
     references = [start_within_run(folder, stage) for stage in history if stage["kind"] == "dpo"]
-    for other in filter(None, (base_nearby(folder), *references)):
-        if other != folder and mirror.path in other.parents:
-            fetch_model(mirror, other)
-
-
-def base_nearby(model: Path) -> Path | None:
-    nearby = read_origin(model).get("base_nearby")
-    return Path(os.path.normpath(model / nearby)) if nearby else None
+    base = Path(os.path.normpath(folder / nearby)) if (nearby := origin.get("base_nearby")) else None
+    for other in filter(None, (base, *references)):
+        if other != folder and storage.path in other.parents:
+            fetch_model(storage, other)

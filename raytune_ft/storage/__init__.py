@@ -1,1 +1,1 @@
-"""Where a run lies: a folder, or a URI with a local mirror."""
+"""Storage: one interface over a folder or a URI."""

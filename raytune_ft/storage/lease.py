@@ -1,12 +1,10 @@
-"""A lock on a folder at a URI. Its holder keeps rewriting a file, and a file that stands still may be taken over.
+"""A lease: the lock on a URI. Its holder keeps rewriting a file, and a file that stands still may be taken over.
 
 Each contender writes a file of its own and then looks for others, so two can't both find themselves alone. That needs
 no conditional write, and no agreement between clocks.
 """
 
 import json
-import logging
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.threads import every
 from raytune_ft.storage.remote import Remote, StorageError
 
-logger = logging.getLogger(__name__)
 LEASES = "leases"
 _BEAT_SECONDS = 3.0
 _LAPSE_SECONDS = 20.0
@@ -41,27 +39,17 @@ class Lease:
     @contextmanager
     def held(self, seat: str) -> Iterator[None]:
         """`seat` names a local lock that the caller holds: whoever left a lease from the same seat is dead."""
-        ended = threading.Event()
 
-        def keep_alive() -> None:
-            while not ended.wait(_BEAT_SECONDS):
-                try:
-                    if not self.is_held():
-                        return
-                    self._beat(seat)
-                except StorageError as error:
-                    logger.warning("%s; trying again", error)
+        def renew() -> None:
+            if self.is_held():
+                self._beat(seat)
 
-        thread = threading.Thread(target=keep_alive, daemon=True)
         self._beat(seat)
         try:
             self._outwait_others(seat)
-            thread.start()
-            yield
+            with every(_BEAT_SECONDS, renew):
+                yield
         finally:
-            ended.set()
-            if thread.is_alive():
-                thread.join()
             with suppress(StorageError):  # it lapses by itself
                 self.remote.remove(self._name)
 

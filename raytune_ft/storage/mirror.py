@@ -1,75 +1,67 @@
-"""A local folder that stands for one at a URI. Libraries work in it, and what they change is sent on request."""
+"""Storage at a URI. Libraries work in a local mirror of it, and what they change is sent on request."""
 
-import logging
 import os
 import re
 import shutil
 import socket
-import threading
-import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock
 
 from raytune_ft.core.digests import digest_of
-from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import cache_folder, read_json, write_json
-from raytune_ft.storage.remote import Entry, Remote
-
-logger = logging.getLogger(__name__)
-Choice = Callable[[PurePosixPath], bool]  # by the name below the folder that is being synced
+from raytune_ft.core.threads import map_at_once
+from raytune_ft.storage.base import Filter, Folder, Storage, everything, nothing
+from raytune_ft.storage.lease import Lease, is_leased
+from raytune_ft.storage.remote import Entry, Remote, locate
 
 _RECORDS = {"result.json", "run.json", "sweep.json"}  # each vouches for other files, so it goes after them
 _HALF_SENT = ".sending"
 _PRIVATE = re.compile(r"\.(locks?|mark|tune|merging|attempt-\w+|.*\.partial)")  # never sent, and never undone by a pull
 _SMALL_BYTES = 64 << 10  # rewritten often, also within one tick of the storage's clock, so always fetched afresh
 _AT_ONCE = 8
-_PAUSE_SECONDS = 2.0
 
 
-def everything(_: PurePosixPath) -> bool:
-    return True
+def open_storage(place: Path | str, user: str) -> Storage:
+    """Of a folder or a URI. Each kind of user has its own mirror, since a pull would undo another's unsent work."""
+    found = locate(place)
+    return Mirror(_mirror_folder(found, user), found) if isinstance(found, Remote) else Folder(found)
 
 
-def nothing(_: PurePosixPath) -> bool:
-    return False
+@dataclass
+class Mirror(Storage):
+    """It sends and fetches file by file, and remembers which it has. Only the lease's holder changes what is stored."""
 
+    remote: Remote
+    _synced: dict[Path, tuple[int, int, int]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
-class Mirror:
-    """It sends and fetches whole files, and remembers which it has."""
+    is_shared = False
+    _if_unwritable = "set RAYTUNE_FT_CACHE to another folder"
 
-    def __init__(self, remote: Remote, path: Path, guard: Callable[[], None] = lambda: None) -> None:
-        self.remote, self.path = remote, path
-        self.guard = guard  # is called before anything is changed there, and raises if that is no longer ours to do
-        self._synced: dict[Path, tuple[int, int, int]] = {}
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_synced": {}}
 
-    @classmethod
-    def of(cls, remote: Remote, user: str, guard: Callable[[], None] = lambda: None) -> "Mirror":
-        """Each kind of user has its own, since a pull would undo what another has not yet sent."""
-        return cls(remote, cache_folder().resolve() / "mirrors" / f"{remote.key}-{user}", guard)
+    def for_worker(self) -> Self:
+        # By host, since several nodes may have their cache in one shared home.
+        return replace(self, path=_mirror_folder(self.remote, f"worker-{socket.gethostname()}"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Mirror, (self.remote, self.path)
-
-    def name_of(self, path: Path) -> str:
-        return path.relative_to(self.path).as_posix()
-
-    def mark(self) -> str:
-        """The same for all who work in this very folder, and for nobody else."""
+    def folder_id(self) -> str:
         with self._alone_in(self.path):
             if read_json(file := self.path / ".mark") is None:
                 write_json(file, uuid.uuid4().hex)
         return f"{socket.gethostname()}-{read_json(file)}"
 
-    def pull(self, folder: Path, wanted: Choice = everything, named: Choice = nothing) -> None:
-        """Makes the wanted files as they are there. Those that are only `named` get an empty file in their place."""
+    def shown(self, path: Path | str) -> str:
+        return str(path).replace(str(self.path), str(self.remote))
+
+    def pull(self, folder: Path, wanted: Filter = everything, named: Filter = nothing) -> None:
         with self._alone_in(folder):
-            there = _without_half_sent(self.remote.files(self.name_of(folder)))
+            there = _without_half_sent(self.remote.files(self._name(folder)))
             for file in _files(folder, lambda name: name not in there and (wanted(name) or named(name))):
                 file.unlink(missing_ok=True)
                 with suppress(OSError):
@@ -78,48 +70,78 @@ class Mirror:
                 if not wanted(name) and named(name) and not (folder / name).exists():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).touch()
-            _each(lambda name: self._fetch(folder / name, there[name]), filter(wanted, there))
+            map_at_once(lambda name: self._fetch(folder / name, there[name]), [*filter(wanted, there)], _AT_ONCE)
 
-    def push(self, folder: Path, wanted: Choice = everything) -> None:
-        """Sends what is new or changed, then the records, and last deletes what was synced and is gone."""
+    def push(self, folder: Path, wanted: Filter = everything) -> None:
         with self._alone_in(folder):
             changed = self._changed(folder, wanted)
             known = (file for file in list(self._synced) if file.is_relative_to(folder))
             gone = [file for file in known if wanted(PurePosixPath(file.relative_to(folder))) and not file.exists()]
             if changed or gone:
-                self.guard()
-            _each(self._send, (file for file in changed if file.name not in _RECORDS))
-            _each(self._send, (file for file in changed if file.name in _RECORDS))
+                self.require_held()
+            map_at_once(self._send, [file for file in changed if file.name not in _RECORDS], _AT_ONCE)
+            map_at_once(self._send, [file for file in changed if file.name in _RECORDS], _AT_ONCE)
             for file in gone:
-                self.remote.remove(self.name_of(file))
+                self.remote.remove(self._name(file))
                 del self._synced[file]
 
-    def push_whole(self, folder: Path) -> None:
-        """For files that only make sense together. If this is cut off, a pull finds none of them."""
+    def push_atomically(self, folder: Path) -> None:
         if not (changed := self._changed(folder, everything)):
             return
-        self.guard()
-        mark = self.name_of(folder / _HALF_SENT)
+        self.require_held()
+        mark = self._name(folder / _HALF_SENT)
         self.remote.write(mark, b"")
-        _each(self._send, changed)
-        for name in self.remote.files(self.name_of(folder)):
+        map_at_once(self._send, changed, _AT_ONCE)
+        for name in self.remote.files(self._name(folder)):
             if name != _HALF_SENT and not (folder / name).exists():
-                self.remote.remove(self.name_of(folder / name))
+                self.remote.remove(self._name(folder / name))
         self.remote.remove(mark)
 
-    def remove(self, path: Path) -> None:
-        """A file or a folder, both here and there."""
-        self.guard()
-        if self.remote.entry(self.name_of(path)):
-            self.remote.remove(self.name_of(path))
-        else:
-            self.remote.remove_folder(self.name_of(path))
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+    def evict(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
 
-    def _changed(self, folder: Path, wanted: Choice) -> list[Path]:
+    def put(self, file: Path, to: Path) -> None:
+        self.remote.upload(file, self._name(to))
+
+    def move(self, folder: Path, to: Path) -> None:
+        """At a URI nothing can be renamed, so the folder, which must have been pulled, is sent again."""
+        self.evict(to)
+        folder.rename(to)
+        self.push(to)
+        self.remove(folder)
+
+    def remove(self, path: Path) -> None:
+        self.require_held()
+        (self.remote.remove if self.is_file(path) else self.remote.remove_folder)(self._name(path))
+        Folder(self.path).remove(path)
+
+    def is_file(self, path: Path) -> bool:
+        return self.remote.entry(self._name(path)) is not None
+
+    def children(self, folder: Path) -> list[Path]:
+        return [folder / name for name in self.remote.children(self._name(folder))]
+
+    def sizes(self, folder: Path) -> dict[str, int]:
+        return {name: entry.size for name, entry in self.remote.files(self._name(folder)).items()}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._file_lock(), Lease(self.remote, self.holder).held(self.folder_id()):
+            yield
+
+    def sign(self) -> None:
+        """The lease does that."""
+
+    def is_held(self) -> bool:
+        return Lease(self.remote, self.holder).is_held()
+
+    def is_in_use(self) -> bool:
+        return super().is_in_use() or is_leased(self.path)
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.path).as_posix()
+
+    def _changed(self, folder: Path, wanted: Filter) -> list[Path]:
         changed = []
         for file in _files(folder, wanted):
             with suppress(FileNotFoundError):
@@ -128,10 +150,10 @@ class Mirror:
         return changed
 
     def _send(self, file: Path) -> None:
-        sent = self.remote.upload(file, self.name_of(file))
+        sent = self.remote.upload(file, self._name(file))
         self._synced[file] = _state(sent)
         is_still = sent.st_size >= _SMALL_BYTES and _state(file.stat()) == _state(sent)
-        if is_still and (entry := self.remote.entry(self.name_of(file))):
+        if is_still and (entry := self.remote.entry(self._name(file))):
             os.utime(file, (entry.seconds, entry.seconds))  # so that the next stage on this node needn't fetch it
             self._synced[file] = (sent.st_size, entry.seconds * 10**9, sent.st_ino)
 
@@ -139,52 +161,24 @@ class Mirror:
         here = _state(file.stat())[:2] if file.exists() else None
         with suppress(FileNotFoundError):  # deleted since it was listed
             if entry.size < _SMALL_BYTES or here != (entry.size, entry.seconds * 10**9):
-                self.remote.download(self.name_of(file), file)
+                self.remote.download(self._name(file), file)
                 os.utime(file, (entry.seconds, entry.seconds))
             self._synced[file] = _state(file.stat())
 
     def _alone_in(self, folder: Path) -> FileLock:
         (locks := self.path / ".locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(locks / digest_of(self.name_of(folder))[:16])
+        return FileLock(locks / digest_of(self._name(folder))[:16])
 
 
-class Paced:
-    """Does something every few seconds, and takes at most a tenth of the time. The storage may fail for a while."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action, self._due = action, 0.0
-
-    def tick(self) -> None:
-        if (began := time.monotonic()) >= self._due:
-            try:
-                self._action()
-            except (RunError, OSError) as error:
-                logger.warning("%s; trying again", error)
-            now = time.monotonic()
-            self._due = now + max(_PAUSE_SECONDS, 9 * (now - began))
-
-    @contextmanager
-    def in_background(self) -> Iterator[None]:
-        ended = threading.Event()
-
-        def keep_on() -> None:
-            while not ended.wait(_PAUSE_SECONDS / 10):
-                self.tick()
-
-        thread = threading.Thread(target=keep_on, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
+def _mirror_folder(remote: Remote, user: str) -> Path:
+    return cache_folder().resolve() / "mirrors" / f"{remote.key}-{user}"
 
 
 def _state(facts: os.stat_result) -> tuple[int, int, int]:
     return facts.st_size, facts.st_mtime_ns, facts.st_ino
 
 
-def _files(folder: Path, chosen: Choice) -> list[Path]:
+def _files(folder: Path, chosen: Filter) -> list[Path]:
     found = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not _PRIVATE.fullmatch(name)]
@@ -196,8 +190,3 @@ def _without_half_sent(listed: dict[str, Entry]) -> dict[PurePosixPath, Entry]:
     entries = {PurePosixPath(name): entry for name, entry in listed.items()}
     half_sent = {name.parent for name in entries if name.name == _HALF_SENT}
     return {name: entry for name, entry in entries.items() if half_sent.isdisjoint(name.parents)}
-
-
-def _each(action: Callable[[Any], None], items: Iterable[Any]) -> None:
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(action, items))

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,10 @@ _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 
 class StorageError(RunError):
     """The storage at a URI could not be read or written."""
+
+
+class _Replaced(OSError):
+    pass
 
 
 class Entry(NamedTuple):
@@ -60,7 +65,7 @@ def locate(place: Path | str) -> "Path | Remote":
 
 @dataclass(frozen=True)
 class Remote:
-    """Names are relative to it. Each file appears whole or not at all, and a missing one is no error."""
+    """Names are relative to it. Each file is written atomically, and a missing one is no error."""
 
     uri: str = field(repr=False)
 
@@ -123,21 +128,11 @@ class Remote:
 
     def _copy(self, name: str, copy: BinaryIO) -> None:
         """pyarrow asks for the size first and the bytes after, so a file that is replaced in between comes torn."""
+        from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+
+        retrying = Retrying(retry=retry_if_exception_type(_Replaced), stop=stop_after_attempt(_READS), reraise=True)
         with self._reaching("read", name) as (system, path):
-            for _ in range(_READS):
-                copy.seek(0)
-                copy.truncate()
-                with system.open_input_stream(path, compression=None) as stream:
-                    version = stream.metadata()
-                    try:
-                        while chunk := stream.read(_CHUNK_BYTES):
-                            copy.write(chunk)
-                    except OSError:  # as when the range that it asks for is no longer there
-                        if _version(system, path) == version:
-                            raise
-                if _version(system, path) == version:
-                    return
-            raise OSError(f"it changed during each of {_READS} reads")
+            retrying(_read_into, copy, system, path)
 
     def _list(self, folder: str, *, recursive: bool) -> dict[str, Any]:
         from pyarrow.fs import FileSelector
@@ -159,6 +154,29 @@ class Remote:
                 raise
             cause = re.sub(r"(://[^\s?]*)\?\S*", r"\1", " ".join(str(error).split()))
             raise StorageError(f"can't {verb} {self}{inside}: {cause}") from None
+
+
+@contextmanager
+def as_bad_input() -> Iterator[None]:
+    """A storage that fails at the very first try is most likely named or set up wrongly."""
+    try:
+        yield
+    except StorageError as error:
+        raise InputError(f"{error}\nCheck the URI, and the credentials and endpoint in the environment.") from None
+
+
+def _read_into(copy: BinaryIO, system: Any, path: str) -> None:
+    copy.seek(0)
+    copy.truncate()
+    with system.open_input_stream(path, compression=None) as stream:
+        version = stream.metadata()
+        try:
+            shutil.copyfileobj(stream, copy, _CHUNK_BYTES)
+        except OSError:  # as when the range that it asks for is no longer there
+            if _version(system, path) == version:
+                raise
+    if _version(system, path) != version:
+        raise _Replaced(f"it changed during each of {_READS} reads")
 
 
 def _version(system: Any, path: str) -> Any:

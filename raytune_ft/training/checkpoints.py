@@ -1,8 +1,9 @@
-"""Which of the Trainer's checkpoints are whole. One counts only once its manifest is written, last."""
+"""Checkpoints: sealing, rotation and resuming. One is complete only once its manifest is written, last."""
 
 import logging
 import re
 import shutil
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from raytune_ft.core.files import open_by_umask, read_json, whole_file, whole_fo
 from raytune_ft.stage.base import StageContext
 from raytune_ft.stage.folder import FORMAT, MANIFEST, StageFolder, check_format
 from raytune_ft.stage.syncing import send_stage
-from raytune_ft.storage.mirror import Mirror
+from raytune_ft.storage.base import Storage
 from raytune_ft.training import ranks
 
 logger = logging.getLogger(__name__)
@@ -20,38 +21,36 @@ logger = logging.getLogger(__name__)
 
 def finish(context: StageContext, step: int, keep: int) -> None:
     """Every rank calls it, once the Trainer has written that step's checkpoint."""
-    folder, mirror = context.task.folder, context.mirror
+    folder, storage = context.task.folder, context.storage
     checkpoint = folder.checkpoints / f"checkpoint-{step}"
     ranks.from_all(None)  # each rank writes its own random state
     own: dict[str, str] = {}
-    if context.rank == 0 or (mirror and context.first_on_node):
+    if context.first_on_node:
         open_by_umask(checkpoint)
         own = _digests(checkpoint)
-        if mirror:
-            mirror.push(checkpoint)
-            keep_newest(folder.checkpoints, 1)  # of this node's copies
+        storage.push(checkpoint)
+        for older in _newest_first(folder.checkpoints.iterdir())[1:]:
+            storage.evict(older)
     files = {name: digest for share in ranks.from_all(own) for name, digest in share.items()}
 
     def seal_and_prune() -> None:
-        if mirror:
-            send_stage(mirror, folder.path)  # the logs must reach as far as the checkpoint does
+        send_stage(storage, folder.path)  # the logs must reach as far as the checkpoint does
         seal(checkpoint, files)
-        if mirror:
-            mirror.push(checkpoint)
-        keep_newest(folder.checkpoints, keep, mirror)
+        storage.push(checkpoint)
+        keep_newest(folder.checkpoints, keep, storage)
 
     ranks.on_first(seal_and_prune)
 
 
 def rewind(context: StageContext) -> tuple[Path | None, list[str]]:
-    """Every rank calls it. Takes the stage back to its newest whole checkpoint, and returns that and any warnings."""
-    folder, earlier, mirror = context.task.folder, context.task.continues, context.mirror
+    """Every rank calls it. Takes the stage back to its newest complete checkpoint; returns that and any warnings."""
+    folder, earlier, storage = context.task.folder, context.task.continues, context.storage
     stages = folder.path.parent
 
     def choose() -> tuple[Path | None, list[str]]:
-        checkpoint, warnings = newest_whole(folder.checkpoints, mirror)
+        checkpoint, warnings = newest_complete(folder.checkpoints, storage)
         if earlier and not checkpoint:
-            checkpoint, more = newest_whole(earlier.checkpoints, mirror)
+            checkpoint, more = newest_complete(earlier.checkpoints, storage)
             if checkpoint:
                 _take_over(earlier, folder)
             else:
@@ -65,9 +64,9 @@ def rewind(context: StageContext) -> tuple[Path | None, list[str]]:
         return checkpoint and checkpoint.relative_to(stages), warnings
 
     name, warnings = ranks.on_first(choose)
-    if name and mirror:
+    if name:
         if context.rank and context.first_on_node:
-            mirror.pull(stages / name)
+            storage.pull(stages / name)
             if earlier:
                 _copy_model(earlier.merged_start, folder.merged_start)
         ranks.from_all(None)
@@ -99,60 +98,45 @@ def seal(checkpoint: Path, files: dict[str, str] | None = None) -> None:
     write_json(checkpoint / MANIFEST, {"format": FORMAT, "files": files or _digests(checkpoint)})
 
 
-def keep_newest(folder: Path, keep: int, mirror: Mirror | None = None) -> None:
-    for checkpoint in _newest_first(folder, mirror)[keep:]:
-        _remove(checkpoint, mirror)
+def keep_newest(folder: Path, keep: int, storage: Storage) -> None:
+    for checkpoint in _newest_first(storage.children(folder))[keep:]:
+        _remove(checkpoint, storage)
 
 
-def newest_whole(folder: Path, mirror: Mirror | None = None) -> tuple[Path | None, list[str]]:
+def newest_complete(folder: Path, storage: Storage) -> tuple[Path | None, list[str]]:
     """The checkpoint to resume from, and a warning for each newer one that was damaged. Those are set aside."""
     warnings: list[str] = []
     unsealed: list[str] = []  # told last, since any kill can leave one
-    for checkpoint in _newest_first(folder, mirror):
-        if mirror:
-            mirror.pull(checkpoint)
+    for checkpoint in _newest_first(storage.children(folder)):
+        storage.pull(checkpoint)
         if (damage := _damage(checkpoint)) is None:
             return checkpoint, warnings + unsealed
         if any(checkpoint.glob("*")):
-            aside = _set_aside(checkpoint, mirror)
+            aside = _set_aside(checkpoint, storage)
             (warnings if (aside / MANIFEST).exists() else unsealed).append(
                 f"the checkpoint of step {step_of(checkpoint)} is damaged ({damage}), so it is not used; "
                 f"it is kept as {aside.relative_to(folder.parent.parent)}"
             )
         else:
-            _remove(checkpoint, mirror)
+            _remove(checkpoint, storage)
     return None, warnings + unsealed
 
 
-def _set_aside(checkpoint: Path, mirror: Mirror | None) -> Path:
-    taken = {path.name for path in _listed(checkpoint.parent, mirror)}
+def _set_aside(checkpoint: Path, storage: Storage) -> Path:
+    taken = {path.name for path in storage.children(checkpoint.parent)}
     names = (f"damaged-{checkpoint.name}" + (f".{number}" if number else "") for number in count())
-    aside = checkpoint.with_name(next(name for name in names if name not in taken))
-    shutil.rmtree(aside, ignore_errors=True)  # only a mirror can have one: a copy that was never sent
-    checkpoint.rename(aside)
-    if mirror:  # at a URI nothing can be renamed
-        mirror.push(aside)
-        _remove(checkpoint, mirror)
+    storage.move(checkpoint, aside := checkpoint.with_name(next(name for name in names if name not in taken)))
     return aside
 
 
-def _listed(folder: Path, mirror: Mirror | None) -> list[Path]:
-    return [folder / name for name in mirror.remote.children(mirror.name_of(folder))] if mirror else [*folder.glob("*")]
-
-
-def _newest_first(folder: Path, mirror: Mirror | None) -> list[Path]:
+def _newest_first(paths: Iterable[Path]) -> list[Path]:
     """A user's copy, such as checkpoint-500-keep, is none of them."""
-    found = (path for path in _listed(folder, mirror) if re.fullmatch(r"checkpoint-\d+", path.name))
-    return sorted(found, key=step_of, reverse=True)
+    return sorted((path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name)), key=step_of, reverse=True)
 
 
-def _remove(checkpoint: Path, mirror: Mirror | None) -> None:
-    if mirror:
-        mirror.remove(checkpoint / MANIFEST)
-        mirror.remove(checkpoint)
-    else:
-        (checkpoint / MANIFEST).unlink(missing_ok=True)
-        shutil.rmtree(checkpoint)
+def _remove(checkpoint: Path, storage: Storage) -> None:
+    storage.remove(checkpoint / MANIFEST)
+    storage.remove(checkpoint)
 
 
 def _digests(checkpoint: Path) -> dict[str, str]:

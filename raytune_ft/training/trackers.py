@@ -214,7 +214,7 @@ def _facts(stage: TrainingStage, context: StageContext) -> RunFacts:
         settings=dict(_by_dotted_path(about | stage.model_dump(mode="json", by_alias=True))),
         folder=task.folder.path,
         # Of a mirror, only the stage's own folder is kept.
-        database=(task.folder.path if context.mirror else task.folder.path.parents[1]) / "mlflow.db",
+        database=(task.folder.path.parents[1] if context.storage.is_shared else task.folder.path) / "mlflow.db",
         completions=task.folder.checkpoints / "completions" if stage.train.get("log_completions") else None,
     )
 

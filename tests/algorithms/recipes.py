@@ -5,8 +5,9 @@ import torch
 from raytune_ft.config.job import load_job
 from raytune_ft.data.sources import as_sources
 from raytune_ft.pipeline.checks import check_stages
+from raytune_ft.pipeline.model_lookup import find_model
 from raytune_ft.pipeline.scoring import score_on_data
-from raytune_ft.pipeline.store import RunStore, find_model
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
 from tests.jobs import run_here, sums, write_job, write_rows
 

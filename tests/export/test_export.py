@@ -21,7 +21,7 @@ from raytune_ft.models import merging
 from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
 from raytune_ft.models.tokenizers import load_tokenizer
-from raytune_ft.pipeline.store import find_model
+from raytune_ft.pipeline.model_lookup import find_model
 from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.folder import StageFolder
 from raytune_ft.stage.model_settings import Lora, ModelSpec

@@ -11,9 +11,10 @@ from raytune_ft.core.files import read_rows
 from raytune_ft.data.sources import as_sources
 from raytune_ft.launch.run import run_job
 from raytune_ft.pipeline.checks import check_stages
+from raytune_ft.pipeline.model_lookup import find_model
 from raytune_ft.pipeline.scoring import answerer_for, score_on_data
 from raytune_ft.pipeline.status import run_status
-from raytune_ft.pipeline.store import RunStore, find_model
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from raytune_ft.core.files import whole_folder, write_whole
-from raytune_ft.storage.mirror import Mirror
+from raytune_ft.storage.base import Folder
 from raytune_ft.storage.remote import Remote
-from raytune_ft.training.checkpoints import keep_newest, newest_whole, seal
+from raytune_ft.training.checkpoints import keep_newest, newest_complete, seal
 from tests.algorithms.recipes import stage_of
 from tests.jobs import run_here, write_job
-from tests.s3 import s3_server
+from tests.s3 import MirrorWithoutLease, s3_server
 
 
 def checkpoint(folder, step):
@@ -31,20 +31,19 @@ def new_bucket():
 @pytest.mark.parametrize("at_a_uri", [False, True])
 @pytest.mark.parametrize("lost", ["scheduler.pt", "manifest.json"])
 def test_a_checkpoint_that_lacks_a_file_is_set_aside_each_time(tmp_path, new_bucket, lost, at_a_uri):
-    mirror = Mirror(Remote(f"{new_bucket()}/run"), tmp_path) if at_a_uri else None
+    storage = MirrorWithoutLease(tmp_path, Remote(f"{new_bucket()}/run")) if at_a_uri else Folder(tmp_path)
     folder, asides = tmp_path / "stages/s/checkpoints", ["damaged-checkpoint-2", "damaged-checkpoint-2.1"]
     checkpoint(folder, 1)
     for aside in asides:
         (checkpoint(folder, 2) / lost).unlink()
-        if mirror:
-            mirror.push(folder)
-        found, [warning] = newest_whole(folder, mirror)
+        storage.push(folder)
+        found, [warning] = newest_complete(folder, storage)
         assert found == folder / "checkpoint-1"
         assert f"{lost} is missing" in warning and warning.endswith(f"s/checkpoints/{aside}")
-    keep_newest(folder, 1, mirror)
-    if mirror:
+    keep_newest(folder, 1, storage)
+    if at_a_uri:
         folder = tmp_path / "fresh/stages/s/checkpoints"
-        Mirror(mirror.remote, tmp_path / "fresh").pull(folder)
+        MirrorWithoutLease(tmp_path / "fresh", storage.remote).pull(folder)
     kept = {file.parent.name: file.read_text() for file in folder.glob("*/weights")}
     assert kept == {"checkpoint-1": "weights of 1"} | dict.fromkeys(asides, "weights of 2")
 
@@ -54,7 +53,7 @@ def test_rotation_leaves_a_users_copy_alone(tmp_path):
     checkpoint(tmp_path, 2).rename(tmp_path / "checkpoint-2-1")
     checkpoint(tmp_path, 3)
     checkpoint(tmp_path, 10)
-    keep_newest(tmp_path, 1)
+    keep_newest(tmp_path, 1, Folder(tmp_path))
     assert {path.name for path in tmp_path.iterdir()} == {"checkpoint-1-good", "checkpoint-2-1", "checkpoint-10"}
 
 

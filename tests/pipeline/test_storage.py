@@ -15,9 +15,10 @@ from raytune_ft.data.sources import as_sources, fingerprint
 from raytune_ft.launch.run import run_job
 from raytune_ft.launch.session import Watcher
 from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
+from raytune_ft.pipeline.model_lookup import find_model
 from raytune_ft.pipeline.scoring import answerer_for, score_on_data
 from raytune_ft.pipeline.status import run_status
-from raytune_ft.pipeline.store import RunStore, find_model
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
@@ -167,7 +168,7 @@ def test_where_results_go(tmp_path, tiny_llama, monkeypatch):
     monkeypatch.setenv("RAYTUNE_FT_STORAGE", "s3://bucket/all/?region=x")
     assert (place(), place("here")) == ("s3://bucket/all/test", str(tmp_path / "here"))
     monkeypatch.setenv("RAYTUNE_FT_STORAGE", (tmp_path / "a b").as_uri())
-    assert RunStore.for_job(job) == RunStore(tmp_path / "a b/test")
+    assert RunStore.for_job(job).storage == RunStore(tmp_path / "a b/test").storage
 
 
 def test_results_in_a_ray_jobs_temporary_folder_are_refused(tmp_path, tiny_llama, monkeypatch):

@@ -9,11 +9,12 @@ import time
 import pytest
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.pipeline.store import RunStore, TakenOver
+from raytune_ft.core.threads import Paced
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.storage import lease
-from raytune_ft.storage.mirror import Mirror, Paced
+from raytune_ft.storage.base import TakenOver
 from raytune_ft.storage.remote import Remote, StorageError, below, locate
-from tests.s3 import s3_server
+from tests.s3 import MirrorWithoutLease, s3_server
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +30,12 @@ def remote(new_bucket):
 
 @pytest.fixture
 def ours(remote, tmp_path):
-    return Mirror(remote, tmp_path / "ours")
+    return MirrorWithoutLease(tmp_path / "ours", remote)
 
 
 @pytest.fixture
 def theirs(remote, tmp_path):
-    return Mirror(remote, tmp_path / "theirs")
+    return MirrorWithoutLease(tmp_path / "theirs", remote)
 
 
 def write(folder, files):
@@ -85,7 +86,7 @@ def test_nothing_large_travels_twice(ours, theirs, remote, monkeypatch):
     for _ in range(2):
         ours.push(ours.path)
         theirs.pull(theirs.path)
-    Mirror(remote, ours.path).pull(ours.path)  # the next stage's worker, on the same node
+    MirrorWithoutLease(ours.path, remote).pull(ours.path)  # the next stage's worker, on the same node
     assert (sent, fetched) == (["weights"], ["weights"])
     assert held(theirs.path) == {"weights": weights}
 
@@ -105,12 +106,12 @@ def test_a_model_that_was_cut_off_is_absent_and_not_a_mix(ours, theirs, monkeypa
     write(ours.path, {"best/1": b"newer", "best/2": b"newer"})
     with monkeypatch.context() as patch, pytest.raises(StorageError):
         calls(patch, "upload", fail_at="best/2")
-        ours.push_whole(ours.path / "best")
+        ours.push_atomically(ours.path / "best")
     theirs.pull(theirs.path)
     assert held(theirs.path) == {"log": b"x"}
 
     write(theirs.path, {"best/1": b"again"})
-    theirs.push_whole(theirs.path / "best")
+    theirs.push_atomically(theirs.path / "best")
     ours.pull(ours.path)
     assert held(ours.path) == {"log": b"x", "best/1": b"again"}
 
@@ -126,10 +127,10 @@ def test_logs_that_could_not_be_sent_go_with_the_next_try(ours, remote, monkeypa
 
 
 @pytest.fixture
-def driver(remote, tmp_path, monkeypatch):
+def driver(remote, monkeypatch):
     """Gives the store of a driver on the machine of that name."""
     monkeypatch.setattr(lease, "_BEAT_SECONDS", 0.2)
-    return lambda machine: RunStore(tmp_path / machine, Mirror(remote, tmp_path / machine))
+    return lambda machine: RunStore(remote.uri, machine)
 
 
 @pytest.mark.parametrize("machine", ["first", "second"])
@@ -146,8 +147,8 @@ def test_a_second_run_at_one_uri_is_refused_until_the_first_ends(driver, remote,
 def test_a_silent_drivers_lease_is_taken_over_and_it_writes_no_more(driver, remote, monkeypatch):
     monkeypatch.setattr(lease, "_LAPSE_SECONDS", 0.5)
     frozen = driver("first")
-    remote.write(f"leases/{frozen.holder}", json.dumps({"seat": "elsewhere", "time": time.time()}).encode())
-    frozen.require_held()
+    remote.write(f"leases/{frozen.storage.holder}", json.dumps({"seat": "elsewhere", "time": time.time()}).encode())
+    frozen.storage.require_held()
     with driver("second").locked():
         write(frozen.path, {"run.log": b"awake again"})
         with pytest.raises(TakenOver):
@@ -183,7 +184,7 @@ def test_the_endpoint_can_be_an_option_and_options_are_never_shown(remote, monke
     ],
 )
 def test_a_bad_uri_is_bad_input_and_its_secrets_are_not_repeated(new_bucket, uri, cause):
-    with pytest.raises(InputError, match=cause) as caught, RunStore._at(uri, "driver").locked():
+    with pytest.raises(InputError, match=cause) as caught, RunStore(uri).locked():
         pass
     assert "hush" not in str(caught.value) and "hu/sh" not in str(caught.value)
 

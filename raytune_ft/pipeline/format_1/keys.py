@@ -72,7 +72,7 @@ def key_in_use(stage: Stage, job: Job, start_key: str, today: str, store: RunSto
     if not folder.path.is_dir() or store.stage_folder("", today).path.is_dir():
         return None
     is_done = (folder.path / "result.json").exists()
-    checkpoints = () if is_done else store.sizes(folder.checkpoints.relative_to(store.path).as_posix())
+    checkpoints = () if is_done else store.storage.sizes(folder.checkpoints)
     return key if is_done or any(name.endswith(MANIFEST) for name in checkpoints) else None
 
 

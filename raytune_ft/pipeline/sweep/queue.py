@@ -107,4 +107,4 @@ class TrialQueue:
         for trial in self.ledger.trials:
             if trial.key and trial.key not in needed | self._bare:
                 self._bare.add(trial.key)
-                self._plan.store.remove(self.folder(trial).checkpoints)
+                self._plan.store.storage.remove(self.folder(trial).checkpoints)
