@@ -14,7 +14,7 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval, EnvSpec
-from raytune_ft.evaluation.episodes import drive
+from raytune_ft.evaluation.episodes import evaluate_episodes
 from raytune_ft.rewards.service import Scorers, as_text, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 
@@ -138,7 +138,8 @@ def _drive(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str,
         if not generator.enabled:
             raise RunError(f"the fast sampler stepped aside: {generator.reason}")
 
-    def policy(chats: list) -> list[str]:
+    def policy(waiting: list) -> list[str]:
+        chats = [each.prompt for each in waiting]
         start = meters.now()
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         if trial.side == "ours":
@@ -153,7 +154,7 @@ def _drive(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str,
         return texts
 
     with counting:
-        drive(
+        evaluate_episodes(
             policy,
             InProcessPool(Simulators),
             EnvEval(env="rover", episodes=trial.workload.batch // 3, max_steps=trial.steps),

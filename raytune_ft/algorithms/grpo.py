@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
 from raytune_ft.core.errors import did_you_mean
-from raytune_ft.core.pools import Pool
+from raytune_ft.core.pools import InProcessPool, Pool
 from raytune_ft.core.settings import error_at
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.envs.settings import ANSWER_TOKENS, EnvData, EnvSpec
 from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
-from raytune_ft.rl.answers import answer_text
 from raytune_ft.rl.diagnostics import RewardDiagnostics
 from raytune_ft.rl.settings import OwnStates, WholeEpisodes
 from raytune_ft.stage.base import StageContext, StageTask
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
 
     from raytune_ft.data.prepare import Prepared
     from raytune_ft.evaluation.metrics import RowMetrics
+    from raytune_ft.rewards.audit import Encode
+    from raytune_ft.rewards.base import Row
+    from raytune_ft.rl.checking import RewardChecks
     from raytune_ft.training.schedule import Ints, Round, Schedule
 
 _PROMPTS_AT_ONCE = 64
@@ -84,7 +88,7 @@ class GrpoStage(TrainingStage):
         return self
 
     @model_validator(mode="after")
-    def _can_play(self) -> Self:
+    def _can_roll_out(self) -> Self:
         for key in ("own_states", "whole_episodes"):
             if getattr(self, key) and self.env is None:
                 raise error_at(key, "needs the stage's `env`, for the policy to play in")
@@ -147,16 +151,52 @@ class GrpoStage(TrainingStage):
         return super().batch_problem(workers)
 
     def check(self, context: StageContext) -> dict[str, Any]:
-        from raytune_ft.rl.checking import check_rewards
-
-        return super().check(context) | {"audit": check_rewards(self, context)}
+        shown, checks = super().check(context), self._checks_in(context)
+        with redirect_stdout(sys.stderr):  # a user's reward may print
+            for given in (self.data, self.validation):
+                checks.check_rows(self._rows_to_check(given, context), own_states=self.own_states is not None)
+            if self.has_reward_model and self.audit:
+                return shown | {"audit": "when the stage starts, since it needs the reward model's weights"}
+            return shown | {"audit": self._require_audit(checks, context)}
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        from raytune_ft.rl.checking import require_audit
-
         if self.has_reward_model and context.rank == 0:  # `check` loads no weights
-            require_audit(self, context)
+            self._require_audit(self._checks_in(context), context)
         return super().run(context)
+
+    def reward_checks(self, scorers: Pool, encode: Encode) -> RewardChecks:
+        from raytune_ft.rl.checking import RewardChecks
+
+        return RewardChecks(self.rewards, self.env, self.generations, self.whole_episodes, scorers, encode)
+
+    def training_rows(self, seed: int) -> Iterator[Row]:
+        """As the rewards see them."""
+        from raytune_ft.envs.service import Simulators
+
+        if isinstance(self.data, EnvData):
+            yield from self._env_rows(InProcessPool(Simulators), self.data, seed)
+        else:
+            yield from (row for _, row in self._file_rows(self.data))
+
+    def _checks_in(self, context: StageContext) -> RewardChecks:
+        from raytune_ft.models.tokenizers import load_tokenizer
+        from raytune_ft.rl.checking import encoder_of
+
+        return self.reward_checks(context.scorers, encoder_of(load_tokenizer(context.task.source)))
+
+    def _require_audit(self, checks: RewardChecks, context: StageContext) -> str:
+        if not self.audit:
+            return "off"
+        if context.task.folder.last_step():
+            return "not repeated for a stage that has begun"
+        return checks.require_audit(self.training_rows(context.task.seed))
+
+    def _rows_to_check(self, given: object, context: StageContext) -> Iterator[tuple[str, Row]]:
+        """All of a file's, since any may lack a column. An environment's are all alike."""
+        if isinstance(given, EnvData):
+            yield "", self.env_rows(given.model_copy(update={"episodes": 1}), context, held_out=False)[0]
+        elif isinstance(given, Sequence):
+            yield from self._file_rows(given)
 
     def for_task(self, task: StageTask) -> Self:
         """Unless told, `eval` cuts off no answer that training would let through."""
@@ -166,7 +206,7 @@ class GrpoStage(TrainingStage):
         room = {"max_answer_tokens": max(ANSWER_TOKENS, self.answer_tokens)}
         return stage.model_copy(update={"eval": self.eval.model_copy(update=room)})
 
-    def file_rows(self, sources: Sequence[Source]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _file_rows(self, sources: Sequence[Source]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's place, and the row as the rewards see it. None is left out for its length."""
         from raytune_ft.data.rows import interpreted, rows_and_faults
         from raytune_ft.data.shapes import prompt_of
@@ -195,9 +235,9 @@ class GrpoStage(TrainingStage):
         return [super().metric_fingerprint(metric, seed), self.env, reward and reward.model_dump(exclude={"weight"})]
 
     def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
-        return self.env_rows_from(context.simulators, data, context.task.seed, held_out)
+        return self._env_rows(context.simulators, data, context.task.seed, held_out)
 
-    def env_rows_from(self, simulators: Pool, data: EnvData, seed: int, held_out: bool = False) -> list[dict[str, Any]]:
+    def _env_rows(self, simulators: Pool, data: EnvData, seed: int, held_out: bool = False) -> list[dict[str, Any]]:
         from raytune_ft.envs.rows import starts, states
 
         return (starts if self.whole_episodes else states)(simulators, data, seed, held_out)
@@ -233,38 +273,30 @@ class GrpoStage(TrainingStage):
         return round((super().step_tokens(schedule, step, logs) + answer * schedule.round.rows) * self.generations)
 
     def trainer(self, parts: TrainerParts) -> Any:
-        from raytune_ft.rl.player import Player
-        from raytune_ft.rl.rollouts import EpisodeRollout, OwnStatesRollout, Rollout
+        from raytune_ft.rl.rollout_funcs import EpisodeRollout, OwnStatesRollout, RolloutFunc
         from raytune_ft.rl.scoring import RoundScorer
         from raytune_ft.rl.trainer import PreparedGrpoTrainer
 
-        rollout: Rollout | None = None
-        if self.env:
-            player = Player(self.env, parts.tokenizer, self.rendering(parts.context.task.seed), parts.context)
-            if self.own_states:
-                rollout = OwnStatesRollout(player, parts, self.own_states)
-            elif self.whole_episodes:
-                rollout = EpisodeRollout(player, parts, self.whole_episodes)
-        scorer = RoundScorer(parts, self.rewards, self.env, exempt=self.may_be_constant)
-        return PreparedGrpoTrainer(parts, list(self.rewards), scorer, rollout)
+        rollouts, rendering = RolloutFunc(), self.rendering(parts.context.task.seed)
+        if self.env and self.own_states:
+            rollouts = OwnStatesRollout(parts, self.env, rendering, self.own_states)
+        elif self.env and self.whole_episodes:
+            rollouts = EpisodeRollout(parts, self.env, rendering, self.whole_episodes)
+        return PreparedGrpoTrainer(parts, RoundScorer(parts, self.rewards, self.env, self.may_be_constant), rollouts)
 
     def validator(self, parts: ValidatorParts) -> Validator:
-        from raytune_ft.models.tokenizers import stop_token_ids
         from raytune_ft.rewards.service import score_groups
-        from raytune_ft.speed.sampling.generator import Generator
-
-        tokenizer = parts.tokenizer
+        from raytune_ft.rollouts.loop import answer
+        from raytune_ft.rollouts.samplers import ModelSampler
 
         def rewards_of_greedy_answers(model: Any) -> list[RowMetrics]:
-            stops = stop_token_ids(model, tokenizer)
-            generator = Generator(model, stops, tokenizer.pad_token_id, fast=parts.fast)
+            sampler = ModelSampler(model, parts.tokenizer, self.answer_tokens, fast=parts.fast)
             scoring = []
             for some in parts.rows.iter(batch_size=_PROMPTS_AT_ONCE):
                 parts.on_batch()
-                answers = generator.generate(some["prompt_ids"], self.answer_tokens)
                 groups = [
-                    (json.loads(row), [answer_text(tokenizer, ids, stops)], [ids])
-                    for row, ids in zip(some["row"], answers, strict=True)
+                    (json.loads(row), each.answers, [each.steps[0].completion.ids])
+                    for row, each in zip(some["row"], answer(sampler, some["prompt_ids"]), strict=True)
                 ]
                 scoring.append(score_groups(parts.scorers, self.rewards, self.env, groups))
             return [

@@ -1,8 +1,9 @@
 """The commands that take a model."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,7 +82,7 @@ def evaluate(
         chosen = {"use": env} | ({"url": url} if url else {})
         limits = {"episodes": episodes} | ({"max_answer_tokens": max_tokens} if max_tokens else {})
         asked = episodes_as_trained(trained, "--env", chosen, settings or [], limits, all_tasks=env == "rover")
-        result = _in_env(answering(model, endpoint, llama_cpp, trust_remote_code), asked)
+        result = _in_env(partial(answering, model, endpoint, llama_cpp, trust_remote_code), asked)
     (print_json if as_json else show_metrics if env is None else show_episodes)(result)
 
 
@@ -98,11 +99,15 @@ def generate(
     trust_remote_code: TrustCode = False,
 ) -> None:
     """Print a model's greedy answer."""
+    from raytune_ft.rollouts.loop import answer
+
     if not prompt:
         raise InputError("the prompt is empty")
     asked = prompt if system is None else [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    with answering(model_of_stage(model, stage, endpoint), endpoint, llama_cpp, trust_remote_code) as answer:
-        [text] = answer([asked], max_tokens)
+    with answering(
+        model_of_stage(model, stage, endpoint), endpoint, llama_cpp, trust_remote_code, max_tokens
+    ) as sampler:
+        [text] = answer(sampler, [asked])[0].answers
     print(harmless(text) if out.is_terminal else text)
 
 
@@ -175,36 +180,38 @@ def _gguf_file(model: str) -> Path:
 
 
 @contextmanager
-def answering(model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool) -> Iterator[Any]:
+def answering(
+    model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool, max_new_tokens: int
+) -> Iterator[Any]:
     from raytune_ft.launch.signals import StopSignals
 
     if endpoint is not None:
-        from raytune_ft.evaluation.endpoint import EndpointAnswerer
+        from raytune_ft.rollouts.endpoint import EndpointSampler
 
         with chatter_to(None):
-            yield EndpointAnswerer(endpoint, model)
+            yield EndpointSampler(endpoint, model, max_new_tokens)
     elif is_gguf(model):
-        from raytune_ft.export.served import gguf_answerer
+        from raytune_ft.export.served import gguf_sampler
 
         # With signals caught, the server is ended along with the command.
         file = _gguf_file(model)
-        with StopSignals().caught(), chatter_to(None), gguf_answerer(file, llama_cpp) as answer:
-            yield answer
+        with StopSignals().caught(), chatter_to(None), gguf_sampler(file, max_new_tokens, llama_cpp) as sampler:
+            yield sampler
     else:
         spec = find_pinned(model, trust_remote_code)
         with chatter_to(None):
-            from raytune_ft.pipeline.scoring import answerer_for
+            from raytune_ft.pipeline.scoring import sampler_for
 
-            yield answerer_for(spec)
+            yield sampler_for(spec, max_new_tokens)
 
 
-def _in_env(answerer: AbstractContextManager[Any], asked: Any) -> dict[str, Any]:
+def _in_env(sampling: Callable[[int], AbstractContextManager[Any]], asked: Any) -> dict[str, Any]:
     from raytune_ft.core.pools import InProcessPool
     from raytune_ft.envs.service import Simulators
-    from raytune_ft.evaluation.episodes import drive, policy_of
+    from raytune_ft.evaluation.episodes import answer_tokens, evaluate_episodes
 
-    with answerer as answer:
-        return drive(policy_of(answer, asked), InProcessPool(Simulators), asked)
+    with sampling(answer_tokens(asked)) as sampler:
+        return evaluate_episodes(sampler, InProcessPool(Simulators), asked)
 
 
 def _on_data(model: str, source: Any, tokenizer: str | None, llama_cpp: Path | None, trust: bool) -> dict[str, Any]:

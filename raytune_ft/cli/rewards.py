@@ -100,12 +100,11 @@ def _audit(stage: "GrpoStage", seed: int, good: str | None, count: int | None) -
     from raytune_ft.data.rows import read_rows
     from raytune_ft.data.sources import as_sources
     from raytune_ft.rewards.service import Scorers
-    from raytune_ft.rl.checking import audit_stage
 
     if good and stage.whole_episodes:
         raise InputError("--good holds single answers; whole episodes are compared with the scripted driver's")
-    rows = (row.values for row in read_rows(as_sources(good))) if good else None
-    return audit_stage(stage, InProcessPool(Scorers), seed, rows, count, _estimated_ids)
+    rows = (row.values for row in read_rows(as_sources(good))) if good else stage.training_rows(seed)
+    return stage.reward_checks(InProcessPool(Scorers), _estimated_ids).audit(rows, count)
 
 
 def _estimated_ids(text: str) -> list[int]:

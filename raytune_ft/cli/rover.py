@@ -73,7 +73,7 @@ def play(
     """Drive one episode, and save a picture or an animation of it."""
     from raytune_ft.core.pools import InProcessPool
     from raytune_ft.envs.service import Simulators
-    from raytune_ft.evaluation.episodes import drive_once, policy_of
+    from raytune_ft.evaluation.episodes import answer_tokens, record_episode
 
     if (model is None) == (driver is None):
         raise InputError("give either a MODEL or --driver NAME")
@@ -90,10 +90,10 @@ def play(
     asked = _episode_settings(model, driver, settings or [])
     task, pool = _choose_task(task, asked.env.tasks), InProcessPool(Simulators)
     if model is None:
-        episode = drive_once(None, pool, asked, task, seed)
+        episode = record_episode(None, pool, asked, task, seed)
     else:
-        with answering(model, None, llama_cpp, trust_remote_code) as answer:
-            episode = drive_once(policy_of(answer, asked), pool, asked, task, seed)
+        with answering(model, None, llama_cpp, trust_remote_code, answer_tokens(asked)) as sampler:
+            episode = record_episode(sampler, pool, asked, task, seed)
 
     from raytune_ft.report.play import picture
     from raytune_ft.report.rover_map import replay

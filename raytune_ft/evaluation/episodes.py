@@ -1,64 +1,57 @@
-"""Scores a policy by whole episodes, on worlds that no training row comes from."""
+"""Episode evaluation: a policy's scores over whole episodes, on worlds that no training row comes from."""
 
 from collections import Counter
-from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import Pool
 from raytune_ft.envs.episodes import State
-from raytune_ft.envs.interface import Messages
-from raytune_ft.envs.playing import Played, play
 from raytune_ft.envs.seeds import fresh_seeds, held_out_seeds
 from raytune_ft.envs.settings import ANSWER_TOKENS, EnvEval
+from raytune_ft.rollouts.loop import Sampler, play, scripted
+from raytune_ft.rollouts.trajectory import Trajectory
 
-Policy = Callable[[list[Messages]], list[str]]
 _REPLAYS_PER_TASK = 2
 
 
-def policy_of(
-    answer: Callable[[Any, int], list[str]], settings: EnvEval, on_turn: Callable[[], None] = lambda: None
-) -> Policy:
-    """From an Answerer. `on_turn` may raise, to stop a long evaluation."""
-
-    def policy(prompts: list[Messages]) -> list[str]:
-        on_turn()
-        return answer(prompts, settings.max_answer_tokens or ANSWER_TOKENS)
-
-    return policy
+def answer_tokens(settings: EnvEval) -> int:
+    """The limit to make the sampler with."""
+    return settings.max_answer_tokens or ANSWER_TOKENS
 
 
-def drive(
-    policy: Policy, pool: Pool, settings: EnvEval, fresh: bool = False, *, replays: bool = False
+def evaluate_episodes(
+    sampler: Sampler, pool: Pool, settings: EnvEval, fresh: bool = False, *, replays: bool = False
 ) -> dict[str, Any]:
-    """An episode that is cut short still runs to its end and gets its real score, but with no more actions.
-
-    With `replays`, the result keeps the answers of the built-in rover's first episodes, so that they can be drawn.
-    """
+    """With `replays`, the result keeps each task's first episodes, if the environment can draw them."""
     [description] = pool.submit("describe", [settings.env]).result()
     driver = description.choose_driver(settings.driver)
     seeds = (fresh_seeds if fresh else held_out_seeds)(settings.episodes)
-    worlds = [(task, seed) for task in description.tasks for seed in seeds]
-    played = {"policy": _play(policy, pool, settings, worlds)}
-    result = _figures(played["policy"])
-    if note := _explain(result["cut_short"], len(worlds), settings):
+    starts = [State(task=task, seed=seed, answers=[]) for task in description.tasks for seed in seeds]
+
+    def by_task(policy: Sampler, driver: str | None = None) -> dict[str, list[Trajectory]]:
+        episodes = play(policy, pool, settings.env, starts, settings, driver)
+        return {task: episodes[at * len(seeds) :][: len(seeds)] for at, task in enumerate(description.tasks)}
+
+    rollouts = {"policy": by_task(sampler)}
+    result = _metrics(rollouts["policy"])
+    if note := _explain(result["cut_short"], len(starts), settings):
         result["note"] = note
     if driver:
-        played["scripted"] = _play(None, pool, settings, worlds, driver)
-        result["scripted"] = {"driver": driver} | _figures(played["scripted"])
+        rollouts["scripted"] = by_task(scripted(), driver)
+        result["scripted"] = {"driver": driver} | _metrics(rollouts["scripted"])
     if replays and settings.env.use == "rover" and not settings.env.options.get("url"):  # a server has its own worlds
         result["replays"] = {
-            who: [_replay(each) for each in drives if each.start["seed"] in seeds[:_REPLAYS_PER_TASK]]
-            for who, drives in played.items()
+            who: [each.replay() for own in tasks.values() for each in own[:_REPLAYS_PER_TASK]]
+            for who, tasks in rollouts.items()
         }
     return result
 
 
-def drive_once(policy: Policy | None, pool: Pool, settings: EnvEval, task: str, seed: int) -> dict[str, Any]:
-    """One episode, as `drive` would play and keep it. Without a policy, the scripted `settings.driver` plays."""
-    [played] = _play(policy, pool, settings, [(task, seed)], None if policy else settings.driver)
-    return _replay(played)
+def record_episode(sampler: Sampler | None, pool: Pool, settings: EnvEval, task: str, seed: int) -> dict[str, Any]:
+    """One episode's replay, as an evaluation keeps it. Without a sampler, the scripted `settings.driver` plays."""
+    start, driver = State(task=task, seed=seed, answers=[]), None if sampler else settings.driver
+    [episode] = play(sampler or scripted(), pool, settings.env, [start], settings, driver)
+    return episode.replay()
 
 
 def without_replays(record: dict[str, Any]) -> dict[str, Any]:
@@ -70,42 +63,20 @@ def without_replays(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _play(
-    policy: Policy | None, pool: Pool, settings: EnvEval, worlds: list[tuple[str, int]], driver: str | None = None
-) -> list[Played]:
-    def ask(waiting: list[Played]) -> list[str]:
-        if policy is None:
-            return [each.suggestion or "" for each in waiting]
-        answers = policy([each.turns[-1].prompt for each in waiting])
-        if len(answers) != len(waiting):
-            raise RunError(f"the policy gave {len(answers)} answers to {len(waiting)} prompts")
-        return answers
-
-    starts = [State(task=task, seed=seed, answers=[]) for task, seed in worlds]
-    return play(ask, lambda requests: pool.submit("advance", requests).result(), settings.env, starts, settings, driver)
+def _metrics(by_task: dict[str, list[Trajectory]]) -> dict[str, Any]:
+    tasks = {task: _summary(own) | {"scores": [each.outcome.score for each in own]} for task, own in by_task.items()}
+    return _summary([each for own in by_task.values() for each in own]) | {"tasks": tasks}
 
 
-def _replay(episode: Played) -> dict[str, Any]:
-    return {**episode.start, "answers": episode.answers, "score": episode.score, "cut_short": episode.cut_short}
-
-
-def _figures(drives: list[Played]) -> dict[str, Any]:
-    tasks = dict.fromkeys(each.start["task"] for each in drives)
-    by_task = {task: [each for each in drives if each.start["task"] == task] for task in tasks}
-    return _summary(drives) | {
-        "tasks": {task: _summary(own) | {"scores": [each.score for each in own]} for task, own in by_task.items()}
-    }
-
-
-def _summary(drives: list[Played]) -> dict[str, Any]:
-    answers = sum(len(each.answers) for each in drives)
+def _summary(episodes: list[Trajectory]) -> dict[str, Any]:
+    answers, outcomes = sum(len(each.steps) for each in episodes), [each.outcome for each in episodes]
     return {
-        "score": fmean(each.score for each in drives),
-        "valid": sum(each.valid for each in drives) / max(answers, 1),
-        "arrived": sum(each.arrived for each in drives),
-        "episodes": len(drives),
+        "score": fmean(each.score for each in outcomes),
+        "valid": sum(each.valid for each in outcomes) / max(answers, 1),
+        "arrived": sum(each.arrived for each in outcomes),
+        "episodes": len(episodes),
         "answers": answers,
-        "cut_short": dict(Counter(each.cut_short for each in drives if each.cut_short)),
+        "cut_short": dict(Counter(each.cut_short for each in outcomes if each.cut_short)),
     }
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from raytune_ft.data.turns import PLAIN_TEMPLATE
 from raytune_ft.evaluation.metrics import RowMetrics, means
 from raytune_ft.export.gguf.server import LlamaServer, has_chat_template, serve
 from raytune_ft.models.identity import context_length
+from raytune_ft.rollouts.trajectory import Trajectory
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
 
@@ -22,30 +22,30 @@ _SLOTS = 4
 _CONTEXT = 16384
 
 
-class GgufAnswerer:
+class GgufSampler:
     """It prompts with the file's own tokenizer and chat template, as the file's users will."""
 
-    def __init__(self, server: LlamaServer, wraps_text: bool) -> None:
-        self._server, self._wraps_text = server, wraps_text
+    def __init__(self, server: LlamaServer, wraps_text: bool, max_new_tokens: int) -> None:
+        self._server, self._wraps_text, self._max_new_tokens = server, wraps_text, max_new_tokens
 
-    def __call__(self, prompts: list[Any], max_new_tokens: int) -> list[str]:
-        answer = partial(self._answer, max_new_tokens=max_new_tokens)
-        return map_at_once(answer, prompts, _SLOTS, finish_started=False)
+    def __call__(self, waiting: Sequence[Trajectory]) -> list[str]:
+        return map_at_once(self._answer, [each.prompt for each in waiting], _SLOTS, finish_started=False)
 
-    def _answer(self, prompt: Any, max_new_tokens: int) -> str:
+    def _answer(self, prompt: Any) -> str:
         if isinstance(prompt, str) and self._wraps_text:
             prompt = [{"role": "user", "content": prompt}]
-        return self._server.answer(prompt if isinstance(prompt, str) else self._server.render(prompt), max_new_tokens)
+        text = prompt if isinstance(prompt, str) else self._server.render(prompt)
+        return self._server.answer(text, self._max_new_tokens)
 
 
 @contextmanager
-def gguf_answerer(file: Path, llama_cpp: Path | None = None) -> Iterator[GgufAnswerer]:
+def gguf_sampler(file: Path, max_new_tokens: int, llama_cpp: Path | None = None) -> Iterator[GgufSampler]:
     own_template = has_chat_template(file)
     # An export's template writes whatever the model was trained on, bare text too.
     chat = "auto" if "prompting" in read_origin(file.with_name("merged")) else training_rendering(file).chat
     template = None if own_template else PLAIN_TEMPLATE
     with serve(file, llama_cpp, context=_CONTEXT, slots=_SLOTS, threads=_threads(), template=template) as server:
-        yield GgufAnswerer(server, own_template if chat == "auto" else chat)
+        yield GgufSampler(server, own_template if chat == "auto" else chat, max_new_tokens)
 
 
 def training_rendering(file: Path) -> Rendering:

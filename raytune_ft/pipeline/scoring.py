@@ -1,7 +1,8 @@
 """Held-out scores and answers for any model, in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,7 +13,6 @@ from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prepare import detect_kind, prepare
 from raytune_ft.data.sources import Source
 from raytune_ft.data.split import Split
-from raytune_ft.evaluation.answering import ModelAnswerer, Prompt
 from raytune_ft.evaluation.metrics import means
 from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.models.devices import Device
@@ -21,6 +21,7 @@ from raytune_ft.models.loading import load_model
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline.history import stage_that_read
 from raytune_ft.rewards.service import Scorers
+from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.speed.sharing import share_prefixes
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import newest_first, read_origin, start_of
@@ -33,12 +34,11 @@ _STAGE_FOR_ROWS = {"cpt": "sft", "sft": "sft", "mcq": "mcq", "preference": "orpo
 _STAGES_ON_ROWS = {"cpt": ("cpt", "sft"), "preference": ("dpo", "orpo"), "prompts": ("grpo",)}
 
 
-def answerer_for(spec: ModelSpec) -> Callable[[list[Prompt], int], list[str]]:
+def sampler_for(spec: ModelSpec, max_new_tokens: int) -> ModelSampler:
     """Prompts are wrapped as they were in the model's training, with its system prompt unless they bring their own."""
     tokenizer = load_tokenizer(spec)
-    prompting = Prompting.of(spec.folder, tokenizer)
-    answer = ModelAnswerer(load_model(spec, Device.best()), tokenizer, prompting.rendering)
-    return lambda prompts, limit: answer([prompting.complete(tokenizer, prompt) for prompt in prompts], limit)
+    encode = partial(Prompting.of(spec.folder, tokenizer).prompt_ids, tokenizer)
+    return ModelSampler(load_model(spec, Device.best()), tokenizer, max_new_tokens, encode)
 
 
 def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from random import Random
 from statistics import fmean
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.core.pools import Pool
-from raytune_ft.envs.episodes import Episode, describe, state_row
-from raytune_ft.envs.playing import Limits, Played, play
+from raytune_ft.core.pools import InProcessPool, Pool
+from raytune_ft.envs.episodes import Episode, describe
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.base import Reward, Row, question_of
@@ -20,6 +19,8 @@ from raytune_ft.rewards.env_return import check_state
 from raytune_ft.rewards.service import as_text, row_checker, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rewards.user_function import Scores
+from raytune_ft.rollouts.loop import Limits, play, scripted
+from raytune_ft.rollouts.trajectory import Trajectory
 
 GOOD, PADDED_GOOD = "good", "good, padded"
 ROWS, WORLDS = 48, 12
@@ -178,40 +179,31 @@ def audit_episodes(
         raise NoGoodAnswer(f"the audit compares whole episodes with a scripted driver's, and {env.name} has none")
     for row in rows:
         check_state(row, env)
-    simulators, starts = Simulators(), [row["state"] for row in rows]
+    simulators, starts = InProcessPool(Simulators), [row["state"] for row in rows]
 
-    def episodes(text: str, after_expert: bool = False) -> list[Played]:
-        def ask(waiting: list[Played]) -> list[str]:
-            return [(each.suggestion or "") + text for each in waiting]
+    def episodes(text: str, after_expert: bool = False) -> list[Trajectory]:
+        return play(scripted(text), simulators, env, starts, limits, expert if after_expert else None)
 
-        return play(ask, simulators.advance, env, starts, limits, expert if after_expert else None)
-
-    played = {GOOD: episodes("", after_expert=True)}
-    row_checker(rewards, env)(_steps(env, rows[0], played[GOOD][0])[0][0])
-    goods = [answer for episode in played[GOOD] for answer in episode.answers]
+    by_kind = {GOOD: episodes("", after_expert=True)}
+    row_checker(rewards, env)(_steps(env, rows[0], by_kind[GOOD][0])[0][0])
+    goods = [answer for episode in by_kind[GOOD] for answer in episode.answers]
     cheats = _blind_cheats(env, goods) | _aimed_cheats(rows[0], _built_in(rewards))
-    played |= {kind: episodes(answer) for kind, answer in cheats.items()}
-    played |= {"padding": episodes(cheats["format only"] + PADDING), PADDED_GOOD: episodes(PADDING, True)}
+    by_kind |= {kind: episodes(answer) for kind, answer in cheats.items()}
+    by_kind |= {"padding": episodes(cheats["format only"] + PADDING), PADDED_GOOD: episodes(PADDING, True)}
 
-    def mean_of_steps(row: Row, episode: Played) -> Scored:
+    def mean_of_steps(row: Row, episode: Trajectory) -> Scored:
         steps = [_group(step, [answer], encode) for step, answer in _steps(env, row, episode)]
         scored = score_groups(pool, rewards, env, steps).result()
         return {name: _mean([step[name][0] for step in scored]) for name in rewards}
 
-    return _judged(rewards, {kind: list(map(mean_of_steps, rows, each)) for kind, each in played.items()})
+    return _judged(rewards, {kind: list(map(mean_of_steps, rows, each)) for kind, each in by_kind.items()})
 
 
-def _steps(env: EnvSpec, row: Row, episode: Played) -> list[tuple[Row, str]]:
-    if not (count := len(episode.answers)):
+def _steps(env: EnvSpec, row: Row, episode: Trajectory) -> list[tuple[Row, str]]:
+    if not episode.steps:
         raise InputError(f"task {row['state']['task']}, seed {row['state']['seed']} is over before the first answer")
-    outcome = {"episode": {"score": episode.score, "arrived": episode.arrived, "steps": count}}
-    return [
-        (
-            row | state_row(env, episode.state_at(step), episode.turns[step].prompt) | outcome,
-            episode.answers[step],
-        )
-        for step in (count * part // _STEPS_SCORED for part in range(_STEPS_SCORED))
-    ]
+    chosen = (len(episode.steps) * part // _STEPS_SCORED for part in range(_STEPS_SCORED))
+    return [(row | episode.row_at(env, at) | episode.episode_column, episode.answers[at]) for at in chosen]
 
 
 def _judged(rewards: Mapping[str, RewardSpec], by_kind: Mapping[str, list[Scored]]) -> Audit:

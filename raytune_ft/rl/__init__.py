@@ -1,1 +1,1 @@
-"""The parts of a grpo stage: its trainer, the episodes that the policy plays, and the signs of whether it learns."""
+"""GRPO's parts: the trainer, its rollout functions, rewards for a round, and checks that it can learn."""

@@ -1,10 +1,15 @@
-"""Scores a round's answers in whole groups, however they are spread over the workers."""
+"""Rewards for a round: scored in complete groups however those are spread over the workers, and their metrics."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
+from trl.trainer.utils import nanstd
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import append_row, read_rows
@@ -15,13 +20,15 @@ from raytune_ft.rewards.base import Row
 from raytune_ft.rewards.service import score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rewards.user_function import Scores
-from raytune_ft.rl.answers import answer_text
 from raytune_ft.rl.checking import encoder_of
-from raytune_ft.rl.constant_rewards import ConstantRewards, Finding, finding
+from raytune_ft.rl.diagnostics import ConstantRewards, Finding, finding
+from raytune_ft.rollouts.samplers import answer_text
 from raytune_ft.training import ranks
 from raytune_ft.training.stage import TrainerParts
 
 _JUNK = ["", PADDING * 5]
+_EQUAL = 1e-6
+_TRL_EPSILON = 1e-4
 
 
 class RoundScorer:
@@ -30,8 +37,10 @@ class RoundScorer:
     def __init__(
         self, parts: TrainerParts, rewards: Mapping[str, RewardSpec], env: EnvSpec | None, exempt: Collection[str]
     ) -> None:
-        self._context, self._rewards, self._env = parts.context, rewards, env
+        self._context, self.rewards, self._env = parts.context, rewards, env
+        self._arguments = parts.arguments
         self._size, self._round = parts.arguments.num_generations, parts.schedule.round
+        self.metrics: dict[str, float] = {}  # of the last round
         self._encode = encoder_of(parts.tokenizer)
         self._decode = partial(answer_text, parts.tokenizer, stop_ids=stop_token_ids(parts.model, parts.tokenizer))
         self._completions: list[str] | None = None
@@ -51,9 +60,30 @@ class RoundScorer:
             if isinstance(scored, Exception):
                 raise scored
             start = sum(map(len, shares[: self._context.rank]))
-            self._scores = {name: scores[start : start + len(completions)] for name, scores in scored.items()}
+            own = self._measured(scored)[start : start + len(completions)]
+            self._scores = dict(zip(self.rewards, own.T.tolist(), strict=True))
             self._completions = completions
         return self._scores
+
+    def _measured(self, scored: dict[str, Scores]) -> Tensor:
+        """Notes the round's metrics, and gives its scores as TRL should have them: [answers, rewards]."""
+        given = [
+            [math.nan if score is None else score for score in scores] for scores in zip(*scored.values(), strict=True)
+        ]
+        scores = torch.tensor(given, dtype=torch.float32).view(-1, self._size, len(scored))
+        for name, column in zip(scored, scores.flatten(0, 1).T, strict=True):
+            if (missing := column.isnan()).any():  # TRL's mean would be of the scores filled in
+                self.metrics |= {
+                    f"rewards/{name}/mean": column.nanmean().item(),
+                    f"rewards/{name}/std": nanstd(column).item(),
+                    f"rewards/{name}/missing_share": int(missing.sum()) / len(column),
+                }
+        each_alone = self._arguments.multi_objective_aggregation == "normalize_then_sum"
+        if not each_alone:  # which leaves a missing score out by itself
+            scores = with_gaps_filled(scores)
+        weights = torch.tensor(self._arguments.reward_weights, dtype=torch.float32)
+        self.metrics |= signal_metrics(scores, weights, list(scored), self._arguments.scale_rewards, each_alone)
+        return scores.flatten(0, 1)
 
     def _score(self, answers: list[tuple[str, str, list[int]]], state: dict[str, Any]) -> dict[str, Scores] | Exception:
         """A failure is handed to every worker, or the others would wait for this one."""
@@ -64,16 +94,16 @@ class RoundScorer:
             groups.append((given, list(texts), list(ids)))
         step, (first_row, first_answer, _) = state["global_step"], answers[0]
         try:
-            scored = score_groups(self._context.scorers, self._rewards, self._env, groups, state).result()
+            scored = score_groups(self._context.scorers, self.rewards, self._env, groups, state).result()
             self._keep_sample(step + 1, json.loads(first_row)["prompt"], groups[0][1], scored[0])
             probe = partial(self._probe, json.loads(first_row), first_answer, state)
             self._constant.see(step // self._round.steps + 1, scored, probe)
         except (InputError, RunError) as error:
             return error
-        return {name: [score for group in scored for score in group[name]] for name in self._rewards}
+        return {name: [score for group in scored for score in group[name]] for name in self.rewards}
 
     def _probe(self, row: Row, answer: str, state: dict[str, Any], name: str) -> Finding:
-        reward, good = self._rewards[name], good_answer(row, self._env, self._rewards)
+        reward, good = self.rewards[name], good_answer(row, self._env, self.rewards)
         answers = [answer, *_JUNK, good or answer]
         group = (row, answers, list(map(self._encode, answers)))
         found: Finding = "unknown"
@@ -90,3 +120,39 @@ class RoundScorer:
             for at, text in enumerate(completions)
         ]
         append_row(self._context.task.folder.samples, {"step": step, "prompt": prompt, "answers": answers})
+
+
+def with_gaps_filled(scores: Tensor) -> Tensor:
+    """TRL would count one reward's NaN as 0, and rank the answer by that. Its group's mean moves it neither way.
+
+    `scores` is [groups, answers, rewards]. An answer that no reward scored stays so, and TRL leaves it out.
+    """
+    usual = scores.nanmean(1, keepdim=True)
+    usual = usual.where(~usual.isnan(), scores.nanmean((0, 1), keepdim=True))
+    return scores.where(~scores.isnan() | scores.isnan().all(2, keepdim=True), usual)
+
+
+def signal_metrics(scores: Tensor, weights: Tensor, names: list[str], scale: str, each_alone: bool) -> dict[str, float]:
+    """`scores` is [groups, answers, rewards], with NaN where a reward doesn't apply.
+
+    The advantage is a sum of one part for each reward, made here as TRL makes it. A reward's share is its part's size
+    over all the parts' sizes. `each_alone` is TRL's `normalize_then_sum`.
+    """
+    unscored = scores.isnan().all(2, keepdim=True)
+    counted = scores if each_alone else scores.nan_to_num().masked_fill(unscored, torch.nan)
+    centred = counted - counted.nanmean(1, keepdim=True)
+    parts = (weights * centred / (_deviation(centred) + _TRL_EPSILON if each_alone else 1)).nan_to_num()
+    silent = parts.sum(2).abs().amax(1) < _EQUAL
+    if scale == "group" and not each_alone:
+        parts = parts / (_deviation(parts.sum(2, keepdim=True).masked_fill(unscored, torch.nan)) + _TRL_EPSILON)
+    metrics = {"no_signal_share": silent.float().mean().item()}
+    sizes = parts[~silent].nan_to_num().abs().sum((0, 1))
+    if sizes.sum() > 0:
+        shares = (sizes / sizes.sum()).tolist()
+        metrics |= {f"rewards/{name}/advantage_share": share for name, share in zip(names, shares, strict=True)}
+    return metrics
+
+
+def _deviation(centred: Tensor) -> Tensor:
+    count = (~centred.isnan()).sum(1, keepdim=True)
+    return (centred.square().nansum(1, keepdim=True) / (count - 1)).sqrt()

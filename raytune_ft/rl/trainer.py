@@ -1,65 +1,48 @@
 """TRL's GRPOTrainer, given prompts that are already tokenised and rewards that run in the scorer actors."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from trl import GRPOTrainer
-from trl.trainer.utils import nanstd
 
-from raytune_ft.rl.advantages import signal_metrics, with_gaps_filled
-from raytune_ft.rl.rollouts import Rollout
+from raytune_ft.rl.rollout_funcs import RolloutFunc
 from raytune_ft.rl.scoring import RoundScorer
+from raytune_ft.rollouts.samplers import answer_text
+from raytune_ft.rollouts.trajectory import Completion
 from raytune_ft.training.stage import TrainerParts
 
 
 class PreparedGrpoTrainer(GRPOTrainer):
-    def __init__(
-        self, parts: TrainerParts, rewards: Sequence[str], scoring: RoundScorer, rollout: Rollout | None
-    ) -> None:
+    def __init__(self, parts: TrainerParts, scorer: RoundScorer, rollouts: RolloutFunc) -> None:
         super().__init__(
             parts.model,
-            reward_funcs=[_Reward(name, scoring) for name in rewards],
+            reward_funcs=[_Reward(name, scorer) for name in scorer.rewards],
             args=parts.arguments,
             train_dataset=parts.scheduled_rows().rename_column("prompt_ids", "prompt"),
             processing_class=parts.tokenizer,
         )
-        self.reward_func_names = list(rewards)
-        self.rollout_func = rollout  # as an argument, it would draw a warning that users can do nothing about
+        self.reward_func_names = list(scorer.rewards)
+        self.round_metrics: dict[str, float] = {}
+        self._scorer, self._rollouts = scorer, rollouts
+        # A rollout function can't return vLLM's top-k and top-p candidates, which TRL's importance ratios use.
+        if not (type(rollouts) is RolloutFunc and self.use_vllm and self.vllm_generation.return_sampling_mask):
+            self.rollout_func = rollouts  # as an argument, it would draw a warning that users can do nothing about
+
+    def sample(self, prompts: list[list[int]], copies: int) -> list[Completion]:
+        """By vLLM, the fast sampler or `generate`. vLLM is told how many `copies` of each prompt stand in a row."""
+        completions, logprobs, _ = self._generate_single_turn(prompts, None, {}, copies)
+        texts = [answer_text(self.processing_class, ids, self.eos_token_ids) for ids in completions]
+        return list(map(Completion, texts, prompts, map(list, completions), logprobs or [None] * len(prompts)))
 
     def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
         """They were rendered and cut once, exactly as `check` shows them."""
         return prompts, None, {}
 
-    def _calculate_rewards(self, *arguments: Any) -> Any:
-        scores = super()._calculate_rewards(*arguments)  # of all workers
-        self._raw_scores = scores
-        each_alone = self.multi_objective_aggregation == "normalize_then_sum"
-        if not each_alone:  # which leaves a missing score out by itself
-            scores = with_gaps_filled(scores.view(-1, self.num_generations, len(self.reward_funcs))).view_as(scores)
-        metrics = signal_metrics(
-            scores.cpu().view(-1, self.num_generations, len(self.reward_funcs)),
-            self.reward_weights.cpu(),
-            self.reward_func_names,
-            self.scale_rewards,
-            each_alone,
-        )
-        for name, value in metrics.items():
-            self._metrics["train"][name].append(value)
-        return scores
-
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
-        """Each reward's metrics are of the scores that it gave, and not of those filled in."""
-        batch = super()._generate_and_score_completions(inputs)
-        for name, scores in zip(self.reward_func_names, self._raw_scores.T, strict=True):
-            given = scores[~scores.isnan()]
-            if len(given) < len(scores):
-                self._metrics["train"][f"rewards/{name}/mean"][-1] = given.mean().item()
-                self._metrics["train"][f"rewards/{name}/std"][-1] = nanstd(scores).item()
-                self._metrics["train"][f"rewards/{name}/missing_share"].append(1 - len(given) / len(scores))
-        return batch
-
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Every step is logged, and has one round at most. Its metrics replace any of TRL's with the same name."""
+        for metrics in (self.round_metrics, self._scorer.metrics):
+            self._metrics["train"].update({name: [value] for name, value in metrics.items()})
+            metrics.clear()
         if self.log_completions:  # its table wants the prompts as text
             prompts = self._logs["prompt"]
             texts = [self.processing_class.decode(ids) if isinstance(ids, list) else ids for ids in prompts]
@@ -67,22 +50,23 @@ class PreparedGrpoTrainer(GRPOTrainer):
             prompts.extend(texts)
         super().log(logs, start_time)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        super()._save_checkpoint(model, trial)
-        if self.rollout_func and self.args.should_save:
-            self.rollout_func.save(Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}")
+    def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
+        if resume_from_checkpoint:
+            self._rollouts.load(Path(resume_from_checkpoint))
+        return super().train(resume_from_checkpoint, **options)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if self.rollout_func and checkpoint:
-            self.rollout_func.load(Path(checkpoint))
+    def save_model(self, output_dir: str | None = None, *arguments: Any, **options: Any) -> None:
+        super().save_model(output_dir, *arguments, **options)
+        checkpoint = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+        if self.args.should_save and output_dir and Path(output_dir) == checkpoint:
+            self._rollouts.save(checkpoint)
 
 
 class _Reward:
     thread_safe = True  # it only waits for the actors, so the fast path may overlap it with the reference pass
 
-    def __init__(self, name: str, scoring: RoundScorer) -> None:
-        self.__name__, self._scoring = name, scoring
+    def __init__(self, name: str, scorer: RoundScorer) -> None:
+        self.__name__, self._scorer = name, scorer
 
     def __call__(self, **batch: Any) -> list[float | None]:
-        return self._scoring.scores(**batch)[self.__name__]
+        return self._scorer.scores(**batch)[self.__name__]

@@ -1,5 +1,6 @@
-"""Drives a model on worlds that no ranking has seen, to confirm a sweep's winner."""
+"""Episode evaluation on worlds that no ranking has seen, to confirm a sweep's winner."""
 
+from functools import partial
 from typing import Any
 
 from raytune_ft.data.rendering_settings import Rendering
@@ -13,17 +14,22 @@ class FreshEpisodes(Stage):
     rendering: Rendering
 
     def run(self, context: StageContext) -> dict[str, Any]:
-        from raytune_ft.evaluation.answering import ModelAnswerer
-        from raytune_ft.evaluation.episodes import drive, policy_of
+        from raytune_ft.data.chat import render_prompt
+        from raytune_ft.evaluation.episodes import answer_tokens, evaluate_episodes
         from raytune_ft.models.devices import Device
         from raytune_ft.models.loading import load_model
         from raytune_ft.models.tokenizers import load_tokenizer
+        from raytune_ft.rollouts.samplers import ModelSampler
 
-        task, device = context.task, Device(context.device)
-        answer = ModelAnswerer(
-            load_model(task.start, device), load_tokenizer(task.source), self.rendering, fast=task.fast
-        )
-        policy = policy_of(answer, self.eval, context.stop_if_requested)
+        task, device, tokenizer = context.task, Device(context.device), load_tokenizer(context.task.source)
+        encode = partial(render_prompt, tokenizer, rendering=self.rendering)
+        model = load_model(task.start, device)
+        sampler = ModelSampler(model, tokenizer, answer_tokens(self.eval), encode, fast=task.fast)
+
+        def unless_stopped(waiting: Any) -> Any:
+            context.stop_if_requested()
+            return sampler(waiting)
+
         context.report(phase="driving")
         with device.autocast():
-            return {"driving": drive(policy, context.simulators, self.eval, fresh=True)}
+            return {"driving": evaluate_episodes(unless_stopped, context.simulators, self.eval, fresh=True)}

@@ -1,7 +1,7 @@
 """A stage's held-out scores before, during and after training."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,16 +10,20 @@ from typing import Any
 import torch
 
 from raytune_ft.core.digests import digest_of
-from raytune_ft.core.errors import RunError
+from raytune_ft.core.errors import Interrupted, RunError
 from raytune_ft.core.files import append_row, read_json, read_rows, write_json
-from raytune_ft.evaluation.answering import ModelAnswerer
-from raytune_ft.evaluation.episodes import drive, policy_of
+from raytune_ft.data.chat import render_prompt
+from raytune_ft.evaluation.episodes import answer_tokens, evaluate_episodes
 from raytune_ft.evaluation.metrics import RowMetrics, means
 from raytune_ft.models.devices import Device
+from raytune_ft.rollouts.loop import Sampler
+from raytune_ft.rollouts.samplers import ModelSampler
+from raytune_ft.rollouts.trajectory import Completion, Trajectory
 from raytune_ft.speed.checks import is_sharded
 from raytune_ft.training import ranks
 from raytune_ft.training.schedule import micro_tokens
 from raytune_ft.training.sharding import reshard
+from raytune_ft.training.shared_rollouts import FirstRankPool, shared
 from raytune_ft.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
 
 Metrics = dict[str, float]
@@ -59,24 +63,24 @@ class HeldOut:
     def before(self) -> Metrics:
         earlier = ranks.on_first(lambda: [row for row in read_rows(self._task.folder.evaluations) if not row["step"]])
         known = self._scores_file(self._task.start_key)
-        self.driving_before = (ranks.on_first(partial(read_json, known)) if known else None) or self._drive()
+        self.driving_before = (ranks.on_first(partial(read_json, known)) if known else None) or self._episodes()
         self._remember(self._task.start_key, self.driving_before)
         if earlier:
             return {name: value for name, value in earlier[0].items() if name != "step"}
         return self._evaluate(0, self.driving_before)
 
     def during(self, step: int) -> Metrics:
-        """Whole episodes are slow, so they are driven in mid-training only where the job sets an interval."""
+        """Whole episodes are slow, so they are evaluated in mid-training only where the job sets an interval."""
         train, rungs = self._stage.train, self._task.rungs
         self._may_stop = False  # the steps since the last checkpoint would be lost
         try:
             drives = rungs.drives if rungs else train.get("eval_steps") or train.get("eval_strategy")
-            return self._evaluate(step, self._drive() if drives else None, keep_rows=rungs is not None)
+            return self._evaluate(step, self._episodes() if drives else None, keep_rows=rungs is not None)
         finally:
             self._may_stop = True
 
     def after(self, step: int) -> Metrics:
-        self.driving = self._drive()
+        self.driving = self._episodes()
         self._remember(self._task.key, self.driving)
         return self._evaluate(step, self.driving, keep_rows=True)
 
@@ -99,16 +103,22 @@ class HeldOut:
         self._context.report(phase="training")
         return metrics
 
-    def _drive(self) -> dict[str, Any] | None:
-        """Every rank drives: that takes no longer than waiting for one, and can't outlast a collective's timeout."""
-        if (episodes := self._stage.eval) is None:
+    def _episodes(self) -> dict[str, Any] | None:
+        if (settings := self._stage.eval) is None:
             return None
         self._context.report(phase="driving")
+        model, tokenizer = self._parts.model, self._parts.tokenizer
+        encode = partial(render_prompt, tokenizer, rendering=self._stage.rendering(self._task.seed))
         with self._rng_preserved():
-            rendering = self._stage.rendering(self._task.seed)
-            answer = ModelAnswerer(self._parts.model, self._parts.tokenizer, rendering, fast=self._task.fast)
-            policy = policy_of(answer, episodes, self._stop_if_requested)
-            return drive(policy, self._context.simulators, episodes, replays=True)
+            own = ModelSampler(model, tokenizer, answer_tokens(settings), encode, fast=self._task.fast)
+            sampler: Sampler = shared(own, self._context) if self._shares > 1 else own
+
+            def unless_stopped(waiting: Sequence[Trajectory]) -> Sequence[Completion | str]:
+                if self._may_stop and ranks.on_first(self._context.stop_requested):
+                    raise Interrupted
+                return sampler(waiting)
+
+            return evaluate_episodes(unless_stopped, FirstRankPool(self._context.simulators), settings, replays=True)
 
     def _remember(self, model_key: str, driving: dict[str, Any] | None) -> None:
         if self._context.rank == 0 and (file := self._scores_file(model_key)):

@@ -10,9 +10,9 @@ from raytune_ft.core.files import read_json, write_json
 from raytune_ft.core.plugins import describe_failure
 from raytune_ft.data.questions import DIGITS
 from raytune_ft.models.devices import Device
-from raytune_ft.models.tokenizers import stop_token_ids
+from raytune_ft.rollouts.loop import answer
+from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.speed.checks import is_sharded
-from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.stage.folder import FORMAT
 from raytune_ft.training.stage import TrainerParts, TrainingStage
 
@@ -51,10 +51,11 @@ def _answers(stage: TrainingStage, parts: TrainerParts, when: str) -> dict[str, 
     expected = [_expected_ids(row, len(prompt), tokenizer) for row, prompt in zip(rows, prompts, strict=True)]
     limit = _token_limit(stage, model, prompts, expected)
 
-    device, stops = Device(parts.context.device), stop_token_ids(model, tokenizer)
+    device = Device(parts.context.device)
     gpus = [] if device.kind == "cpu" else [device.place.index or 0]
     with torch.random.fork_rng(gpus, device_type=device.kind), device.autocast():
-        answers = Generator(model, stops, tokenizer.pad_token_id, fast=parts.context.task.fast).generate(prompts, limit)
+        sampler = ModelSampler(model, tokenizer, limit, fast=parts.context.task.fast)
+        answers = [each.steps[0].completion.ids for each in answer(sampler, prompts)]
 
     def shown(ids: list[int], cut: bool) -> dict[str, Any]:
         return {"text": tokenizer.decode(ids, skip_special_tokens=True), "cut": cut and stage.data_kind != "mcq"}
@@ -63,7 +64,7 @@ def _answers(stage: TrainingStage, parts: TrainerParts, when: str) -> dict[str, 
         "held_out": held_out,
         "prompts": [tokenizer.decode(ids) for ids in prompts],
         "expected": [shown(ids[:limit], len(ids) > limit) if ids else None for ids in expected],
-        when: [shown(ids, len(ids) == limit and ids[-1] not in stops) for ids in answers],
+        when: [shown(ids, len(ids) == limit and ids[-1] not in sampler.stop_ids) for ids in answers],
     }
 
 

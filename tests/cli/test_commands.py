@@ -90,11 +90,11 @@ def test_eval_gives_the_rover_prompt_that_the_model_knows(tmp_path, tiny_llama, 
     run_here(write_job(tmp_path, tiny_llama, {"s": {"kind": "sft", "data": data, "train": {"max_steps": 1}}}))
     asked = []
 
-    def answer(_, prompts, max_new_tokens):
-        asked.append(prompts[0][-1]["content"])
-        return [""] * len(prompts)
+    def answer(_, waiting):
+        asked.append(waiting[0].prompt[-1]["content"])
+        return [""] * len(waiting)
 
-    monkeypatch.setattr("raytune_ft.evaluation.answering.ModelAnswerer.__call__", answer)
+    monkeypatch.setattr("raytune_ft.rollouts.samplers.ModelSampler.__call__", answer)
     command = ["eval", tmp_path / "run", "--env", "rover", "--episodes", "1", "--json"]
     for flags in ([], ["--as-trained"]):
         here(*command, *flags)

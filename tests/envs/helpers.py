@@ -21,8 +21,8 @@ def suggested(prompt):
     return float(re.search(r'"steering": (\S+)$', prompt[-1]["content"])[1])
 
 
-def copying_policy(prompts):
-    return [write_action(Action(1.0, suggested(prompt))) for prompt in prompts]
+def copying_policy(waiting):
+    return [write_action(Action(1.0, suggested(each.prompt))) for each in waiting]
 
 
 @contextmanager

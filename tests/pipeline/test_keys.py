@@ -12,7 +12,7 @@ from raytune_ft.data.sources import as_sources
 from raytune_ft.launch.run import run_job
 from raytune_ft.pipeline.checks import check_stages
 from raytune_ft.pipeline.model_lookup import find_model
-from raytune_ft.pipeline.scoring import answerer_for, score_on_data
+from raytune_ft.pipeline.scoring import score_on_data
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
@@ -20,6 +20,7 @@ from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.rewards.settings import BUILT_IN
 from tests.jobs import run_here, run_task, sums, write_job, write_rows
+from tests.rollouts.helpers import greedy_answer
 from tests.tiny import save_tiny
 
 
@@ -93,12 +94,12 @@ def test_a_changed_stage_keeps_the_old_results(job):
 
 def test_a_moved_run_still_opens(job, tmp_path):
     run_here(job, "stages.second.lora.r=2", "stages.third.lora.r=2")  # its base is a merged model inside the run
-    answer = answerer_for(find_model(str(job.parent / "run")))(["Question:"], 5)
+    answer = greedy_answer(str(job.parent / "run"), 5)
     moved = (job.parent / "run").rename(tmp_path / "moved")
     stages = run_status(RunStore.open(moved))["stages"]
     assert [stage["state"] for stage in stages.values()] == ["done"] * 3
     assert find_model(str(moved)).path == stages["third"]["model"]
-    assert answerer_for(find_model(str(moved)))(["Question:"], 5) == answer
+    assert greedy_answer(str(moved), 5) == answer
 
 
 def test_a_model_without_its_record_is_not_a_finished_stage(job):

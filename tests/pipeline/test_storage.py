@@ -16,7 +16,7 @@ from raytune_ft.launch.run import run_job
 from raytune_ft.launch.session import Watcher
 from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
 from raytune_ft.pipeline.model_lookup import find_model
-from raytune_ft.pipeline.scoring import answerer_for, score_on_data
+from raytune_ft.pipeline.scoring import score_on_data
 from raytune_ft.pipeline.status import run_status
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
@@ -24,6 +24,7 @@ from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.storage.remote import Remote
 from tests.jobs import logged, run_here, run_on_nodes, sums, write_job, write_rows
+from tests.rollouts.helpers import greedy_answer
 from tests.s3 import s3_server
 
 UNPACKED = "session/runtime_resources/working_dir_files"
@@ -56,7 +57,7 @@ def test_a_run_at_a_uri_goes_on_from_node_to_node_and_from_one_submission_to_the
     job = write_job(project, "tiny", stages)
     unbroken = run_here(job, out=tmp_path / "here")
     held_out = as_sources(write_rows(tmp_path / "held.jsonl", pairs[:2]))
-    answer = answerer_for(find_model(str(tmp_path / "here")))(["Question:"], 5)
+    answer = greedy_answer(str(tmp_path / "here"), 5)
     figures = score_on_data(find_model(str(tmp_path / "here")), held_out)
 
     remote = Remote(f"{new_bucket()}/run")
@@ -87,10 +88,10 @@ def test_a_run_at_a_uri_goes_on_from_node_to_node_and_from_one_submission_to_the
 
     shutil.rmtree(job.parent)
     status = run_status(RunStore.open(remote.uri))["stages"]
-    assert answerer_for(find_model(remote.uri))(["Question:"], 5) == answer
+    assert greedy_answer(remote.uri, 5) == answer
     assert score_on_data(find_model(remote.uri), held_out)["loss"] == pytest.approx(figures["loss"], abs=1e-6)
     for stage in ("chat", "ship"):
-        assert answerer_for(find_model(status[stage]["model"]))(["Question:"], 2)
+        assert greedy_answer(status[stage]["model"], 2)
     with pytest.raises(InputError, match="neither a run, nor a model folder"):
         find_model(f"{remote}/scores")
 

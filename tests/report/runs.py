@@ -10,7 +10,7 @@ from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
-from raytune_ft.evaluation.episodes import drive
+from raytune_ft.evaluation.episodes import evaluate_episodes
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.report.page import write_report
 from tests.envs.helpers import copying_policy
@@ -24,7 +24,9 @@ POLICIES = {
 
 @cache
 def driven(policy, replays=True):
-    return drive(POLICIES[policy], InProcessPool(Simulators), EnvEval(env="rover", episodes=2), replays=replays)
+    return evaluate_episodes(
+        POLICIES[policy], InProcessPool(Simulators), EnvEval(env="rover", episodes=2), replays=replays
+    )
 
 
 def write_lines(file, rows):

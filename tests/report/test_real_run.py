@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from raytune_ft.cli.main import app
 from raytune_ft.core.files import read_json
-from raytune_ft.evaluation.answering import ModelAnswerer
+from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.training import fitting, sample_answers
 from tests.jobs import logged, run_here, sums, write_job, write_rows
 from tests.report.runs import Page
@@ -62,8 +62,14 @@ def test_the_page_shows_them_and_status_does_not(run):
 
 
 def test_play_prompts_a_model_as_it_was_trained(run, tmp_path, monkeypatch):
-    asked, answer = [], ModelAnswerer.__call__
-    monkeypatch.setattr(ModelAnswerer, "__call__", lambda *given: asked.append(given[1:]) or answer(*given))
+    asked, answer = [], ModelSampler.__call__
+    monkeypatch.setattr(
+        ModelSampler,
+        "__call__",
+        lambda it, waiting: (
+            asked.append(([each.prompt for each in waiting], it._max_new_tokens)) or answer(it, waiting)
+        ),
+    )
     arguments = ["rover", "play", str(run[0]), "--out", str(tmp_path / "a.svg")]
     monkeypatch.setattr("raytune_ft.cli.models.chatter_to", lambda log: nullcontext())
     assert "hard, seed 1: gave no valid action" in CliRunner().invoke(app, arguments, catch_exceptions=False).output

@@ -10,7 +10,7 @@ from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.rover.world import make_world
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
-from raytune_ft.evaluation.episodes import drive, without_replays
+from raytune_ft.evaluation.episodes import evaluate_episodes, without_replays
 from raytune_ft.report.rover_map import replay
 from tests.envs.helpers import PLUGINS
 from tests.report.runs import POLICIES, driven
@@ -35,9 +35,13 @@ def test_a_path_runs_from_the_start_to_the_target():
 
 def test_only_two_episodes_a_task_are_kept_and_only_the_rovers():
     pool = InProcessPool(Simulators)
-    kept = drive(POLICIES["mute"], pool, EnvEval(env={"use": "rover", "tasks": ["hard"]}, episodes=5), replays=True)
+    kept = evaluate_episodes(
+        POLICIES["mute"], pool, EnvEval(env={"use": "rover", "tasks": ["hard"]}, episodes=5), replays=True
+    )
     assert [episode["seed"] for episode in kept["replays"]["policy"]] == [1, 4]
-    assert "replays" not in drive(POLICIES["mute"], pool, EnvEval(env=f"{PLUGINS}:Counting", episodes=1), replays=True)
+    assert "replays" not in evaluate_episodes(
+        POLICIES["mute"], pool, EnvEval(env=f"{PLUGINS}:Counting", episodes=1), replays=True
+    )
 
 
 def test_a_scripted_driver_is_saved_as_a_picture_or_with_a_frame_for_each_step(tmp_path):

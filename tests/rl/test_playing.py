@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
-from raytune_ft.rl.answers import answer_text
+from raytune_ft.rollouts.samplers import answer_text
 from raytune_ft.stage.origin import read_origin
 from tests.jobs import logged, run_here, write_job
 from tests.tiny import tiny_tokenizer

@@ -11,8 +11,8 @@ from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import read_rows
 from raytune_ft.models.classifier import Classifier
 from raytune_ft.rewards.settings import RewardSpec
-from raytune_ft.rl.advantages import with_gaps_filled
-from raytune_ft.rl.constant_rewards import ConstantRewards, finding
+from raytune_ft.rl.diagnostics import ConstantRewards, finding
+from raytune_ft.rl.scoring import with_gaps_filled
 from tests.algorithms.recipes import checked
 from tests.jobs import logged, run_here, write_job, write_rows
 from tests.rewards.classifiers import save_classifier

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from raytune_ft.rl.advantages import signal_metrics
 from raytune_ft.rl.diagnostics import RewardDiagnostics
+from raytune_ft.rl.scoring import signal_metrics
 from raytune_ft.training.stage import SelectionMetric
 
 NONE = math.nan

@@ -51,10 +51,11 @@ def install(trainer: Any) -> str | None:
         )
         return generator.generate_batch(prompt_ids, options), None, None
 
-    trainer._generate_single_turn = generate_single_turn
-    # A rollout function asks for one turn after another, and they share their prefixes.
-    round_of_answers = "_generate" if trainer.rollout_func else "_generate_single_turn"
-    setattr(trainer, round_of_answers, _then_forgetting(getattr(trainer, round_of_answers), generator))
+    if trainer.rollout_func:  # it asks for one turn after another, and they share their prefixes
+        trainer._generate_single_turn = generate_single_turn
+        trainer.rollout_func = _then_forgetting(trainer.rollout_func, generator)
+    else:
+        trainer._generate_single_turn = _then_forgetting(generate_single_turn, generator)
     return None
 
 

@@ -15,7 +15,7 @@ from raytune_ft.envs.episodes import Episode, describe
 from raytune_ft.envs.rows import demonstrations, states
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData, EnvEval, EnvSpec
-from raytune_ft.evaluation.episodes import drive
+from raytune_ft.evaluation.episodes import evaluate_episodes
 from tests.rewards.helpers import scores
 
 gymnasium = pytest.importorskip("gymnasium")
@@ -72,7 +72,7 @@ def test_any_text_is_an_answer(text):
 
 def test_an_invalid_answer_costs_what_the_idle_action_costs():
     env = {"use": "gymnasium", "id": "MountainCar-v0", "max_steps": 7}
-    assert drive(lambda prompts: ["?"] * len(prompts), POOL, EnvEval(env=env, episodes=1))["score"] == -7
+    assert evaluate_episodes(lambda prompts: ["?"] * len(prompts), POOL, EnvEval(env=env, episodes=1))["score"] == -7
     assert Episode(echo("box", idle_action=[1, 1]), "default", 0).step("?").prompt[-1]["content"] == "[1.0, 1.0]"
 
 
@@ -108,7 +108,7 @@ def test_rows_rewards_and_evaluation_work_with_the_shipped_adapter():
     row = next(row for row in rows if "falling right" in row["prompt"][1]["content"])
     right, left, neither = scores("env_return", ["right", "left", "up"], row, EnvSpec(**ADAPTED))
     assert right > left > neither
-    result = drive(lambda prompts: ["left"] * len(prompts), POOL, EnvEval(env=ADAPTED, episodes=2))
+    result = evaluate_episodes(lambda prompts: ["left"] * len(prompts), POOL, EnvEval(env=ADAPTED, episodes=2))
     assert result["score"] < 12 and result["scripted"]["score"] == 30
 
 

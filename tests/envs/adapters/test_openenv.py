@@ -17,7 +17,7 @@ from raytune_ft.envs import servers
 from raytune_ft.envs.episodes import Episode, describe
 from raytune_ft.envs.service import Advance, Simulators
 from raytune_ft.envs.settings import EnvEval, EnvSpec
-from raytune_ft.evaluation.episodes import drive
+from raytune_ft.evaluation.episodes import evaluate_episodes
 from tests.envs.helpers import PLUGINS, serving
 from tests.rewards.helpers import scores
 
@@ -129,7 +129,9 @@ def test_doing_nothing_may_not_be_a_way_round_negative_rewards(serve):
 @pytest.mark.parametrize(("sessions", "concurrency"), [(1, 1), (1, 3), (3, 3)])
 def test_episodes_take_turns_with_the_sessions(serve, world, sessions, concurrency):
     env = serve(sessions=sessions, concurrency=concurrency)
-    result = drive(lambda prompts: ["ab"] * len(prompts), InProcessPool(Simulators), EnvEval(env=env, episodes=3))
+    result = evaluate_episodes(
+        lambda prompts: ["ab"] * len(prompts), InProcessPool(Simulators), EnvEval(env=env, episodes=3)
+    )
     assert result["tasks"]["default"]["scores"] == [3 + 5 + 7, 6 + 8 + 10, 9 + 11 + 13]
     assert scores("env_return", ["a", "abc", "", "a"], START, env) == [6, 8, -40, 6]
     world.wait_until_empty()

@@ -18,7 +18,7 @@ from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.rover.server import make_app
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval, EnvSpec
-from raytune_ft.evaluation.episodes import drive
+from raytune_ft.evaluation.episodes import evaluate_episodes
 from raytune_ft.rewards.service import Scorers, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from tests.envs.helpers import copying_policy, serving
@@ -126,7 +126,9 @@ def test_the_client_reads_the_public_servers_replies(server):
 
 def test_driving_on_the_server_scores_as_driving_here(server):
     here, there = (
-        drive(copying_policy, InProcessPool(Simulators), EnvEval(env={"use": "rover", "url": url}, episodes=1))
+        evaluate_episodes(
+            copying_policy, InProcessPool(Simulators), EnvEval(env={"use": "rover", "url": url}, episodes=1)
+        )
         for url in (None, server.url)
     )
     assert (there["answers"], there["arrived"]) == (here["answers"], here["arrived"])

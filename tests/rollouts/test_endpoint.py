@@ -8,7 +8,12 @@ from typer.testing import CliRunner
 
 from raytune_ft.cli.main import app
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.evaluation.endpoint import EndpointAnswerer
+from raytune_ft.rollouts.endpoint import EndpointSampler
+from raytune_ft.rollouts.loop import answer
+
+
+def answers(url, prompts, **options):
+    return [each.answers[0] for each in answer(EndpointSampler(url, "rover", 7, **options), prompts)]
 
 
 @pytest.fixture
@@ -46,7 +51,7 @@ def api(monkeypatch):
 @pytest.mark.parametrize("path", ["", "/v1/", "/v1/chat/completions"])
 def test_answers_are_greedy_and_in_order(api, path):
     prompts = [str(number) for number in range(10)]
-    assert EndpointAnswerer(api.url + path, "rover")(prompts, 7) == prompts
+    assert answers(api.url + path, prompts) == prompts
     asked = {"model": "rover", "messages": [{"role": "user", "content": "0"}], "temperature": 0, "max_tokens": 7}
     assert ("/v1/chat/completions", "Bearer made-up-key", asked) in api.requests
 
@@ -55,7 +60,7 @@ def test_openais_key_goes_to_no_other_server(api, monkeypatch):
     monkeypatch.delenv("RAYTUNE_FT_ENDPOINT_KEY")
     api.script.append((401, "who are you?"))
     with pytest.raises(InputError, match="put its key in RAYTUNE_FT_ENDPOINT_KEY"):
-        EndpointAnswerer(api.url, "rover")(["go"], 7)
+        answers(api.url, ["go"])
     assert [key for _, key, _ in api.requests] == [None]
 
 
@@ -69,29 +74,29 @@ def test_openais_key_goes_to_no_other_server(api, monkeypatch):
     ],
 )
 def test_each_server_is_given_the_key_that_is_meant_for_it(api, url, key):
-    assert EndpointAnswerer(url, "rover")._key == key  # nothing is sent
+    assert EndpointSampler(url, "rover", 7)._key == key  # nothing is sent
 
 
 @pytest.mark.parametrize("url", ["http://models.example", "http://localhost.example", "http://api.openai.com/v1"])
 def test_no_key_crosses_the_network_in_plain_http(api, monkeypatch, url):
     with pytest.raises(InputError, match="plain HTTP would show it"):
-        EndpointAnswerer(url, "rover")
+        EndpointSampler(url, "rover", 7)
     monkeypatch.delenv("OPENAI_API_KEY" if "openai" in url else "RAYTUNE_FT_ENDPOINT_KEY")
-    assert EndpointAnswerer(url, "rover")._key == ""
+    assert EndpointSampler(url, "rover", 7)._key == ""
 
 
 def test_a_key_that_no_header_can_hold_is_not_echoed(api, monkeypatch):
     monkeypatch.setenv("RAYTUNE_FT_ENDPOINT_KEY", "made\nup")
     with pytest.raises(InputError, match=r"^RAYTUNE_FT_ENDPOINT_KEY holds a line break"):
-        EndpointAnswerer(api.url, "rover")
+        EndpointSampler(api.url, "rover", 7)
 
 
 def test_passing_trouble_is_retried_but_not_for_ever(api):
     api.script += [(429, ""), (503, "")]
-    assert EndpointAnswerer(api.url, "rover", retries=2, backoff=0)(["go"], 7) == ["go"]
+    assert answers(api.url, ["go"], retries=2, backoff=0) == ["go"]
     api.script += [("silence", "")] * 2
     with pytest.raises(RunError, match=r"no answer in 2 tries \(timed out\)"):
-        EndpointAnswerer(api.url, "rover", timeout=0.1, retries=1, backoff=0)(["go"], 7)
+        answers(api.url, ["go"], timeout=0.1, retries=1, backoff=0)
 
 
 @pytest.mark.parametrize(
@@ -106,14 +111,14 @@ def test_passing_trouble_is_retried_but_not_for_ever(api):
 def test_a_failure_never_becomes_an_answer(api, reply, error, message):
     api.script.append(reply)
     with pytest.raises(error, match=message):
-        EndpointAnswerer(api.url, "rover")(["go"], 7)
+        answers(api.url, ["go"])
     assert len(api.requests) == 1
 
 
 @pytest.mark.parametrize("url", ["localhost:8000", "ftp://localhost", "http://localhost:port", "http://a:b@localhost"])
 def test_a_malformed_address_is_bad_input(url):
     with pytest.raises(InputError, match="looks like"):
-        EndpointAnswerer(url, "rover")
+        EndpointSampler(url, "rover", 7)
 
 
 def test_eval_drives_the_rover_through_an_endpoint(api):

@@ -1,0 +1,1 @@
+"""Rollouts: trajectories, the samplers that write their answers, and the one loop that makes them."""
