@@ -9,7 +9,7 @@ import yaml
 
 from raytune_ft.export.published import published_kind, published_settings
 
-_FIGURES = {
+_METRICS = {
     "merged_kl": "KL from the trained to the merged model, nats a token",
     "merged_top1": "Top-1 agreement of the merged with the trained model",
     "adapter_kl": "KL from the trained model to its base: what the adapter changes",
@@ -63,7 +63,7 @@ def _training(origin: dict[str, Any]) -> list[str]:
     if not scores:
         return [*parts, "## Scores", "None: the last stage held nothing out."]
     where = "Of the trained model, on the rows or episodes that its last stage held out."
-    return [*parts, "## Scores", where, _table(["Figure", "Value"], scores)]
+    return [*parts, "## Scores", where, _table(["Metric", "Value"], scores)]
 
 
 def _verification(report: dict[str, Any]) -> list[str]:
@@ -72,11 +72,11 @@ def _verification(report: dict[str, Any]) -> list[str]:
     if metrics:
         rows = [
             [label, ("yes" if metrics[key] else "no") if key in _YES_OR_NO else metrics[key]]
-            for key, label in _FIGURES.items()
+            for key, label in _METRICS.items()
             if key in metrics
         ]
         where = f"On {metrics['tokens']} tokens of the answers to {metrics['prompts']} {report['prompts']} prompts."
-        parts += [where, _table(["Figure", "Value"], rows)]
+        parts += [where, _table(["Metric", "Value"], rows)]
     return parts
 
 

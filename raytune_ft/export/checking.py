@@ -1,4 +1,4 @@
-"""What would stop an export, found before any training."""
+"""An export's pre-flight checks, made before any training."""
 
 import shutil
 from pathlib import Path
@@ -7,14 +7,14 @@ from raytune_ft.export import hub
 from raytune_ft.export.gguf.conversion import Conversion
 from raytune_ft.export.gguf.kinds import WRITTEN_DIRECTLY
 from raytune_ft.export.gguf.tools import find_tool, missing_tool
-from raytune_ft.export.stage import ExportStage
+from raytune_ft.export.settings import ExportSettings
 from raytune_ft.models.loading import empty_model
 from raytune_ft.models.merging import check_mergeable
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.stage.model_settings import ModelSpec
 
 
-def check_export(settings: ExportStage, model: ModelSpec, out: Path) -> list[str]:
+def check_export(settings: ExportSettings, model: ModelSpec, out: Path) -> list[str]:
     """Raises InputError, or returns warnings. `model` is the one to export, or any that it will be trained from."""
     check_mergeable(model)
     if settings.gguf:
@@ -31,13 +31,13 @@ def check_export(settings: ExportStage, model: ModelSpec, out: Path) -> list[str
     return warnings
 
 
-def why_gguf_is_unverified(settings: ExportStage) -> str | None:
+def why_gguf_is_unverified(settings: ExportSettings) -> str | None:
     if settings.gguf and not find_tool("llama-server", settings.llama_cpp):
         return f"that needs {missing_tool('llama-server', settings.llama_cpp)}"
     return None
 
 
-def _bytes_needed(settings: ExportStage, model: ModelSpec) -> int:
+def _bytes_needed(settings: ExportSettings, model: ModelSpec) -> int:
     # For each weight: two bytes merged, up to two in a GGUF file, and one more where that file is then quantised.
     merged = 4 if settings.dtype == "float32" else 2
     each = merged + {None: 0, "f32": 4}.get(settings.gguf, 2 if settings.gguf in WRITTEN_DIRECTLY else merged + 1)

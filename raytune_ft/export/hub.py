@@ -7,7 +7,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.export.published import is_model_file, published_files
-from raytune_ft.export.stage import Push
+from raytune_ft.export.settings import Push
 
 
 def check_access(push: Push) -> None:

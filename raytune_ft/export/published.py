@@ -22,11 +22,11 @@ _ADAPTER = (
     "generation_config.json",
     *_TOKENIZER,
 )
-_WHOLE_MODEL = (
+_MERGED_MODEL = (
     *("config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
 )
-_MODEL_FILES = (*_WHOLE_MODEL, *_ADAPTER, *(f"adapter/{name}" for name in _ADAPTER), "*.gguf", "Modelfile")
+_MODEL_FILES = (*_MERGED_MODEL, *_ADAPTER, *(f"adapter/{name}" for name in _ADAPTER), "*.gguf", "Modelfile")
 _PLACE = re.compile(r"\w+://|[~.]{0,2}/[^/\s]+/|[A-Za-z]:\\")
 
 _STAGE_KEYS = ("chat", "freeze_embeddings", "keep_best")

@@ -60,7 +60,7 @@ def score_gguf(
     from raytune_ft.data.prepare import detect_kind, prepare
     from raytune_ft.data.split import Split
     from raytune_ft.evaluation.prompting import Prompting
-    from raytune_ft.export.gguf_text import token_differences
+    from raytune_ft.export.gguf.parity import token_differences
     from raytune_ft.models.tokenizers import load_tokenizer
     from raytune_ft.stage.trained_prompts import read_trained_prompts
 

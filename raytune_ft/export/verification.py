@@ -19,13 +19,15 @@ from raytune_ft.evaluation.agreement import (
     TopK,
     agreement,
 )
-from raytune_ft.evaluation.reference import ANSWER_TOKENS, LEAST_KEPT_QUANTISED, Reference
-from raytune_ft.export import gguf_text
+from raytune_ft.evaluation.prompting import Prompting
+from raytune_ft.evaluation.reference import ANSWER_TOKENS, LEAST_KEPT_QUANTISED, Prompt, Reference
+from raytune_ft.export.gguf import parity
 from raytune_ft.export.gguf.kinds import DTYPES
 from raytune_ft.export.gguf.server import LlamaServer, serve
 from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
-from raytune_ft.models.rounding import LEAST_KEPT
+from raytune_ft.models.rounding import LEAST_KEPT, Kept
+from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.models.turns import automatic_start
 from raytune_ft.stage.model_settings import ModelSpec
 
@@ -131,15 +133,15 @@ class Verification(Reference):
         found = {
             "same_tokens": (
                 "llama.cpp cuts text into other tokens",
-                gguf_text.token_differences(server, tokenizer, self._merged.shape[1], self._plain_texts()),
+                parity.token_differences(server, tokenizer, self._merged.shape[1], self._plain_texts()),
             ),
             "stops": (
                 "llama.cpp does not stop at the end of an answer",
-                gguf_text.missed_stops(server, tokenizer, self.stop_ids, self.rows[0].prompt[:8]),
+                parity.missed_stops(server, tokenizer, self.stop_ids, self.rows[0].prompt[:8]),
             ),
         }
         if tokenizer.chat_template:
-            differences = gguf_text.template_differences(server, tokenizer, self._chats())
+            differences = parity.template_differences(server, tokenizer, self._chats())
             found["same_template"] = ("the GGUF file's chat template gives other prompts", differences)
         for name, (problem, cases) in found.items():
             self.metrics[f"gguf_{name}"] = float(not cases)
@@ -194,3 +196,33 @@ def _load_merged(folder: Path, trained: ModelSpec, device: Device) -> Any:
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, device_map="auto", max_memory=room, trust_remote_code=trained.trust_remote_code
     )
+
+
+def prompting_problems(model: ModelSpec, prompting: Prompting, folders: list[Path], prompts: list[Prompt]) -> list[str]:
+    """Each saved tokenizer gets what a caller would send: the trained questions, without their system prompt."""
+    trained, problems = load_tokenizer(model), []
+    chats = parity.probe_chats([prompt.messages for prompt in prompts if prompt.messages])
+    texts = [trained.decode(prompt.ids) for prompt in prompts]
+    for folder in folders:
+        saved = load_tokenizer(ModelSpec(path=str(folder), trust_remote_code=model.trust_remote_code))
+        differences = prompting.differences(trained, saved, chats)
+        if any(saved.encode(text) != trained.encode(text) for text in texts):
+            differences.append("its tokenizer cuts text into other tokens")
+        problems += [f"{folder.name}/ prompts otherwise than training did: {case}" for case in differences[:1]]
+    return problems
+
+
+def rounding_problems(kept: dict[str, Kept], merged: str, gguf: str | None, metrics: dict[str, float]) -> list[str]:
+    """From the weights, for each file whose answers have not shown that it keeps what was learned."""
+    files = {"merged": ("the merged model", merged, "`dtype: auto` takes enough digits")}
+    if gguf in DTYPES:
+        files["gguf"] = (
+            f"the {gguf} file",
+            DTYPES[gguf],
+            f"set `gguf: {'f16' if kept['float16'].is_ample else 'f32'}`",
+        )
+    return [
+        f"{what} loses what was learned: {dtype} keeps {kept[dtype].share:.0%} of the change in the weights; {remedy}"
+        for name, (what, dtype, remedy) in files.items()
+        if kept[dtype].is_lost and metrics.get(f"{name}_kept", 0) < LEAST_KEPT
+    ]

@@ -19,9 +19,8 @@ from raytune_ft.export.card import model_card
 from raytune_ft.export.checking import check_export, why_gguf_is_unverified
 from raytune_ft.export.gguf import ollama
 from raytune_ft.export.gguf.conversion import Conversion
-from raytune_ft.export.problems import prompting_problems, rounding_problems
-from raytune_ft.export.stage import ExportStage
-from raytune_ft.export.verification import Verification
+from raytune_ft.export.settings import ExportSettings
+from raytune_ft.export.verification import Verification, prompting_problems, rounding_problems
 from raytune_ft.models.devices import Device, DeviceKind
 from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, config_file
 from raytune_ft.models.loading import is_quantized
@@ -37,7 +36,7 @@ from raytune_ft.stage.trained_prompts import TRAINED_PROMPTS
 
 @dataclass
 class Export:
-    settings: ExportStage
+    settings: ExportSettings
     model: ModelSpec
     out: Path
     device: DeviceKind = "cpu"
@@ -116,7 +115,7 @@ class Export:
             if found.compare_merged(folder, on_original=self._on_original) or self._on_original:
                 break
         self._copy_records(folder, base_nearby=None, needs_dtype=None if dtype == "bfloat16" else dtype)
-        what = f"The whole model in {dtype}, with tokenizer and chat template"
+        what = f"The merged model in {dtype}, with tokenizer and chat template"
         what += ", which adds the system prompt of its training by default" if self._prompting.system_prompt else ""
         if self._base and is_quantized(self.model):
             what += f"; the adapter is merged into the {'original' if self._on_original else 'dequantised'} weights"

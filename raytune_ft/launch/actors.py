@@ -40,7 +40,7 @@ class _Host:
 
 @dataclass(frozen=True)
 class ActorPool:
-    """It can be sent to workers. The actors live as long as the driver that started them."""
+    """It can be sent to workers. The actors live until they are stopped, or their driver ends."""
 
     name: str
     actors: tuple[Any, ...]
@@ -88,11 +88,18 @@ class ActorPool:
 class Pools:
     simulators: ActorPool
     scorers: Pool
+    actors: tuple[Any, ...] = ()  # all, the reward models' too
 
     @classmethod
     def start(cls, needed: Collection[str], resources: Resources, placement: Placement) -> "Pools":
         def pool(name: str, make_service: Callable[[], Any], size: int | None) -> ActorPool:
             size = (size or placement.actors) if name in needed else 0
-            return ActorPool.start(name, make_service, size, resources.actor_timeout)
+            return ActorPool.start(name, make_service, size, resources.actor_timeout, runtime_env=placement.runtime_env)
 
-        return cls(pool("simulators", Simulators, resources.simulators), pool("scorers", Scorers, resources.scorers))
+        simulators = pool("simulators", Simulators, resources.simulators)
+        scorers = pool("scorers", Scorers, resources.scorers)
+        return cls(simulators, scorers, simulators.actors + scorers.actors)
+
+    def stop(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)

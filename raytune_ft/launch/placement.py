@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from raytune_ft.config.job import Resources
@@ -23,6 +23,12 @@ class Placement:
     gpus: float
     actors: int  # in each pool, unless the job says
     room: int  # how many such workers fit at once
+    # For workers and actors on a Ray that the caller started, since they inherit nothing from us.
+    env_vars: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def runtime_env(self) -> dict[str, dict[str, str]]:
+        return {"env_vars": dict(self.env_vars)} if self.env_vars else {}
 
 
 def place(

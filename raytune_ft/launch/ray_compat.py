@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import ray
-from ray._private import node, ray_constants, state
+from ray._private import node, ray_constants, state, worker
 from ray.experimental import internal_kv
 
 # The key-value store of Ray's head. Each takes `namespace=`.
@@ -35,12 +35,20 @@ def init_without_dashboard(temp_dir: str, **options: Any) -> str:
     return str(context.address_info["gcs_address"])
 
 
-def reload_local_settings() -> None:
-    """Ray reads its settings on import. Imported before ours were set, it would wait for ever to join a local Ray:
-    tokenless, and at the machine's outward address, where nothing listens."""
-    ray_constants.ENABLE_RAY_CLUSTER = False
+def reload_settings() -> None:
+    """Ray reads its settings on import, and its token once. This makes it read the environment again."""
+    env_bool, by_default = ray_constants.env_bool, not ray_constants.IS_WINDOWS_OR_OSX
+    ray_constants.ENABLE_RAY_CLUSTER = env_bool(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, by_default)
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = env_bool("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", False)
     ray._raylet.Config.initialize("")
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def send_worker_output_to(file: Any) -> None:
+    """In place of this process's stdout and stderr, until `ray.shutdown()`."""
+    dispatcher = worker.global_worker_stdstream_dispatcher
+    dispatcher.remove_handler("ray_print_logs")
+    dispatcher.add_handler("ray_print_logs", lambda batch: worker.print_worker_logs(batch, file))
 
 
 def free_resources() -> list[dict[str, float]]:

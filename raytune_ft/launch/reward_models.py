@@ -1,4 +1,4 @@
-"""Gives each reward model actors of its own, and sends them their share of the scorers' work."""
+"""Reward models: each gets actors of its own, which are sent their share of the scorers' work."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.model_settings import ModelSpec
 
 if TYPE_CHECKING:
-    from raytune_ft.launch.actors import Pools
+    from raytune_ft.launch.actors import ActorPool, Pools
 
 _ROUNDING = 1e-9
 _merging = ThreadPoolExecutor(max_workers=8, thread_name_prefix="reward-models")
@@ -52,7 +52,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Hosted:
-    pool: Pool
+    pool: "ActorPool"
     pinned: ModelSpec  # so that an actor that restarts days later loads the same weights
 
     def exactly(self, spec: RewardSpec) -> RewardSpec:
@@ -126,7 +126,8 @@ class RewardModels:
 
     def start_beside(self, pools: "Pools", placement: Placement) -> "Pools":
         hosts = {needs: self._start(needs, *wanted, placement) for needs, wanted in self._wanted.items()}
-        return replace(pools, scorers=RoutedScorers(pools.scorers, hosts)) if hosts else pools
+        actors = pools.actors + tuple(actor for hosted in hosts.values() for actor in hosted.pool.actors)
+        return replace(pools, scorers=RoutedScorers(pools.scorers, hosts), actors=actors) if hosts else pools
 
     def _leave_room_to_train(self, nodes: Nodes, left: list[dict[str, float]]) -> None:
         """Otherwise `device: auto` would find no GPU, and train on the CPU."""
@@ -151,6 +152,7 @@ class RewardModels:
             num_cpus=needs.cpus,
             num_gpus=needs.gpus,
             scheduling_strategy="DEFAULT",
+            runtime_env=placement.runtime_env,
         )
         hosted = Hosted(pool, pin(needs.model))
         for actor in pool.actors:  # loads the model while the trainer starts; a failure recurs in the first real call

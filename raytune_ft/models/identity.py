@@ -1,4 +1,4 @@
-"""Which weights a model name stands for. Quick, and without torch, since every run starts here."""
+"""Model identity: revisions, fingerprints and an adapter's base. Without torch, since every run starts here."""
 
 from pathlib import Path
 from typing import Any
@@ -50,13 +50,13 @@ def fingerprint(spec: ModelSpec) -> str:
 
 
 def adapter_config(spec: ModelSpec) -> dict[str, Any] | None:
-    """None where the model is a whole one."""
+    """None where the model is no adapter."""
     file = config_file(spec)
     return read_json(file) if file.name == ADAPTER_CONFIG else None
 
 
 def adapter_base(spec: ModelSpec) -> ModelSpec | None:
-    """The model that an adapter goes on; None where the model is a whole one."""
+    """The model that an adapter goes on; None where the model is no adapter."""
     if (config := adapter_config(spec)) is None:
         return None
     name = config.get("base_model_name_or_path")

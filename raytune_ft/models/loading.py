@@ -1,4 +1,4 @@
-"""Loads weights: whole models and adapters, in full precision or NF4."""
+"""Model loading: full models and adapters, in full precision or NF4."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Which layers get a LoRA adapter, and whether an existing adapter can be carried on."""
+"""LoRA: which layers get an adapter, and whether an existing adapter can be carried on."""
 
 from typing import Any
 

@@ -23,6 +23,7 @@ from raytune_ft.models.loading import empty_model, kept_exact, weights_dtype
 from raytune_ft.models.tokenizers import load_config
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.models.weights import Weights, model_file, write_weights
+from raytune_ft.speed.trl_compat import fp32_modules
 from raytune_ft.stage.model_settings import ModelSpec
 
 QloraBase = Literal["dequantized", "original"]
@@ -53,7 +54,7 @@ def merge_to_folder(
     qlora_base: QloraBase = "dequantized",
     on_tensor: Callable[[], None] = lambda: None,
 ) -> None:
-    """Saves an adapter with its base, or a whole model, as a whole unquantised model. `folder` appears complete or not.
+    """Saves an adapter with its base, or a full model, as a merged, unquantised model. `folder` appears atomically.
 
     `dtype` defaults to the one that `spec` is loaded in here. Where `spec` quantises a base on loading, `qlora_base`
     chooses between the weights that the adapter was trained on and those in the base's files. `on_tensor` is called
@@ -82,7 +83,8 @@ def merge_to_folder(
                 if changes and (change := changes.get(in_model)):
                     matrix = _changed(matrix, change, name, spec)
                 tensor = matrix.T if transposed else matrix
-            yield _cast(tensor, torch.float32 if _stays_fp32(in_model, skeleton) else saved_as, name)
+            stays_fp32 = any(part in in_model for part in fp32_modules(skeleton, strict=True))
+            yield _cast(tensor, torch.float32 if stays_fp32 else saved_as, name)
 
     with whole_folder(folder) as partial:
         write_weights(partial, list(layers), merged_tensors())
@@ -156,7 +158,7 @@ def _changed(matrix: torch.Tensor, change: Change, name: str, spec: ModelSpec) -
 def _nf4_layers(skeleton: Any) -> set[str]:
     """The weights that `load_model` quantises."""
     exact = HfQuantizer.get_modules_to_not_convert(
-        skeleton, kept_exact(skeleton.config), skeleton._keep_in_fp32_modules
+        skeleton, kept_exact(skeleton.config), fp32_modules(skeleton, strict=False)
     )
     return {
         f"{name}.weight"
@@ -171,10 +173,6 @@ def _nf4_round_trip(matrix: torch.Tensor) -> torch.Tensor:
     on_device = matrix.contiguous().to("cuda" if torch.cuda.is_available() else "cpu")
     packed, state = quantize_4bit(on_device, blocksize=64, compress_statistics=True, quant_type="nf4")
     return dequantize_4bit(packed, state).reshape(matrix.shape).cpu()
-
-
-def _stays_fp32(name: str, skeleton: Any) -> bool:
-    return any(part in name for part in skeleton._keep_in_fp32_modules_strict or ())
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""How much of what training changed in the weights is left once they are rounded to 16 bits."""
+"""Rounding error: how much of training's change to the weights is left in 16 bits."""
 
 import math
 from collections.abc import Callable, Iterator

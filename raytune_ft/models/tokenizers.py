@@ -30,7 +30,8 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         raise InputError(f"{spec.tokenizer} has {len(tokenizer):,} tokens, but the model only {config.vocab_size:,}")
     if tokenizer.eos_token is None:  # a bare tokenizer.json doesn't say which tokens are special
         for role in ("eos", "bos", "pad"):
-            if ids := _as_list(getattr(config, f"{role}_token_id", None)):
+            ids = getattr(config, f"{role}_token_id", None)
+            if ids := [ids] if isinstance(ids, int) else ids:
                 setattr(tokenizer, f"{role}_token", tokenizer.convert_ids_to_tokens(ids[0]))
     if tokenizer.eos_token is None:
         raise InputError(f"neither the tokenizer nor the config of '{spec.path}' names an end-of-text token")
@@ -65,7 +66,3 @@ def _read_tokenizer(spec: ModelSpec) -> Any:
     if (base := adapter_base(spec)) and not config_file(spec).with_name("tokenizer_config.json").exists():
         spec = base
     return AutoTokenizer.from_pretrained(spec.path, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

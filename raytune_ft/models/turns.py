@@ -1,4 +1,4 @@
-"""The fixed text that a chat template puts around messages, and the tokens that end an answer."""
+"""Chat templates: the fixed text that they put around messages, and the tokens that end an answer."""
 
 import re
 from dataclasses import dataclass

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
-from transformers.utils import cached_file
 
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json, write_json
@@ -33,15 +34,18 @@ _DTYPE_CODES = {
 
 def model_file(spec: ModelSpec, name: str) -> Path | None:
     """One file of a model, from its folder or the hub; None where it has none of that name."""
+    if spec.folder:
+        return spec.folder / name if (spec.folder / name).is_file() else None
     try:
-        found = cached_file(spec.path, name, revision=spec.revision, _raise_exceptions_for_missing_entries=False)
-    except OSError as error:
+        return Path(hf_hub_download(spec.path, name, revision=spec.revision))
+    except EntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
         raise InputError(f"{name} of '{spec.path}' can't be read: {first_line(error)}") from error
-    return Path(found) if found else None
 
 
 class Weights:
-    """The tensors of a whole model, under the names in its files. 4-bit ones come back dequantised."""
+    """The tensors of a full model, under the names in its files. 4-bit ones come back dequantised."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._files = {name: file for file in _weight_files(spec) for name in _stored_names(file)}
@@ -119,10 +123,10 @@ def _write_shard(path: Path, tensors: Iterator[tuple[str, torch.Tensor]], header
 
 
 def _weight_files(spec: ModelSpec) -> list[Path]:
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        if file := model_file(spec, whole):
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if file := model_file(spec, single):
             return [file]
-        if index := model_file(spec, f"{whole}.index.json"):
+        if index := model_file(spec, f"{single}.index.json"):
             shards = {name: model_file(spec, name) for name in sorted(set(read_json(index)["weight_map"].values()))}
             if lost := [name for name, file in shards.items() if file is None]:
                 raise InputError(f"model '{spec.path}' lacks {lost[0]}, which its {index.name} lists")

@@ -1,1 +1,1 @@
-"""Prefix sharing, the loss head and the sampler. Every patch of a library lives here."""
+"""Prefix sharing, the loss head and the sampler. TRL and Transformers are patched only here."""

@@ -1,4 +1,4 @@
-"""Puts a trainer on the fast path."""
+"""`accelerate`: puts a trainer on the fast path, or falls back with a reason."""
 
 import logging
 from contextlib import nullcontext
@@ -6,10 +6,9 @@ from typing import Any
 
 from trl import GRPOTrainer
 
-from raytune_ft.speed import groups
+from raytune_ft.speed import trl_compat
 from raytune_ft.speed.checks import FastPath, causal_lm
 from raytune_ft.speed.fused import checked_forward, has_fused_head
-from raytune_ft.speed.overlap import overlap_scoring
 from raytune_ft.speed.sampling.grpo import install as install_sampler
 from raytune_ft.speed.sharing import is_shared, plain_rows, share_prefixes, stop_sharing
 
@@ -43,9 +42,9 @@ def _accelerate(trainer: Any) -> FastPath:
         return outcome
     _respect_labels_at_padding(trainer)
     if isinstance(trainer, GRPOTrainer):
-        groups.keep_groups_together(trainer)
-        groups.skip_idle_rows(trainer, causal_lm(trainer.model).forward)
-        overlap_scoring(trainer)
+        trl_compat.keep_groups_together(trainer)
+        trl_compat.skip_idle_rows(trainer, causal_lm(trainer.model).forward)
+        trl_compat.overlap_scoring(trainer)
         if reason := install_sampler(trainer):
             logger.warning("Sampling with `generate`: %s.", reason)
             return FastPath(True, f"answers are sampled by `generate`: {reason}")
@@ -91,7 +90,7 @@ def _trainer_obstacle(trainer: Any) -> str | None:
         "FSDP shards the model": trainer.is_fsdp_enabled,
         "DeepSpeed runs the model": trainer.is_deepspeed_enabled,
         "rows or layers are split over devices": parallelism and parallelism.non_data_parallel_size > 1,
-        "one process drives several GPUs (DataParallel)": args.n_gpu > 1,
+        "one process runs several GPUs (DataParallel)": args.n_gpu > 1,
         "vLLM samples the answers": getattr(args, "use_vllm", False),
         "Liger kernels replace the model's layers": args.use_liger_kernel,
         "torch.compile needs shapes that don't change from step to step": args.torch_compile,

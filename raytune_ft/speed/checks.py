@@ -1,4 +1,4 @@
-"""What the fast path can't serve exactly, and the means of its check at start-up."""
+"""The fast path's self-check at start-up, and the models on which it must fall back."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class FastPath:
-    """`reason` says why the fast path stepped aside or, when it is enabled, why a part of it did."""
+    """`reason` says why the fast path fell back or, when it is enabled, why a part of it did."""
 
     enabled: bool
     reason: str | None = None

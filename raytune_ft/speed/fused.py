@@ -1,4 +1,4 @@
-"""Serves TRL's `model(..., fused_lm_head=True)` from the distinct positions that carry a label."""
+"""The fused loss head: serves TRL's `model(..., fused_lm_head=True)` from the distinct positions that carry a label."""
 
 import inspect
 from typing import Any
@@ -60,9 +60,9 @@ class LabelledForward:
         return FusedCausalLMOutput(loss=loss, label_mask=wanted[:, :-1], aux_loss=aux_loss, **results)
 
     def _passes(self, inputs: dict[str, Any], wanted: Tensor, targets: Tensor) -> list[tuple[Pick, bool]]:
-        whole = pick(self.lm, inputs, wanted, targets)
+        one_pass = pick(self.lm, inputs, wanted, targets)
         if self.idle_rows is None or not torch.is_grad_enabled():
-            return [(whole, torch.is_grad_enabled())]
+            return [(one_pass, torch.is_grad_enabled())]
         live = wanted & ~self.idle_rows[:, None]
         if not live.any():
             # One token is still differentiated. Its gradient is zero, but the optimizer steps only the weights that
@@ -71,11 +71,11 @@ class LabelledForward:
             live[row, inputs["attention_mask"][row].argmax()] = True
         idle = wanted & ~live
         if not idle.any():
-            return [(whole, True)]
+            return [(one_pass, True)]
         with_gradient, without = (pick(self.lm, inputs, part, targets.clamp(min=0)) for part in (live, idle))
         # A backward pass costs at least another forward pass, but a prefix common to both parts now runs twice.
-        pays = 2 * with_gradient.cost + without.cost < 2 * whole.cost
-        return [(without, False), (with_gradient, True)] if pays else [(whole, True)]
+        pays = 2 * with_gradient.cost + without.cost < 2 * one_pass.cost
+        return [(without, False), (with_gradient, True)] if pays else [(one_pass, True)]
 
     def _score(self, inputs: dict[str, Any], picked: Pick) -> tuple[dict[str, Tensor], Tensor | None]:
         backbone, head = self.lm.base_model, self.lm.get_output_embeddings()

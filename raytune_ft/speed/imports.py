@@ -1,10 +1,10 @@
-"""Makes the libraries' import quicker, since every stage's worker pays for it."""
+"""A quicker import of the training libraries, since every stage's worker pays for it."""
 
 import gc
 import importlib
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 
@@ -19,7 +19,7 @@ def import_training_libraries() -> None:
         from raytune_ft.speed.sampling.switches import replaced
 
         # bitsandbytes wraps its kernels in torch.compile on import, which loads the whole compiler.
-        with replaced([(torch, "compile", _at_first_call(torch.compile))]):
+        with replaced([(torch, "compile", partial(_compile_at_first_call, torch.compile))]):
             importlib.import_module("bitsandbytes")
         importlib.import_module("trl.trainer.sft_trainer")
         gc.freeze()
@@ -27,11 +27,8 @@ def import_training_libraries() -> None:
         gc.enable()
 
 
-def _at_first_call(compile_now: Callable[..., Any]) -> Callable[..., Any]:
-    def compile_later(function: Callable[..., Any] | None = None, **options: Any) -> Any:
-        if function is None:
-            return lambda given: compile_later(given, **options)
-        compiled = cache(lambda: compile_now(function, **options))
-        return wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
-
-    return compile_later
+def _compile_at_first_call(compile_now: Callable[..., Any], function: Any = None, **options: Any) -> Any:
+    if function is None:
+        return partial(_compile_at_first_call, compile_now, **options)
+    compiled = cache(lambda: compile_now(function, **options))
+    return wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))

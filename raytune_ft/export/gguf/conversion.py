@@ -10,9 +10,8 @@ from typing import Any
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import read_json, write_json
 from raytune_ft.export.gguf.kinds import DTYPES, WRITTEN_DIRECTLY
-from raytune_ft.export.gguf.sampling import sampling_of
 from raytune_ft.export.gguf.tools import require_tool, run_tool
-from raytune_ft.export.gguf.writer import unsupported, write_gguf
+from raytune_ft.export.gguf.writer import sampling_of, unsupported, write_gguf
 from raytune_ft.models.tokenizers import load_config
 from raytune_ft.stage.model_settings import ModelSpec
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from raytune_ft.export.gguf.sampling import sampling_of
 from raytune_ft.export.gguf.vocabulary import runtime_adds_bos
+from raytune_ft.export.gguf.writer import sampling_of
 from raytune_ft.models.turns import automatic_start, chat_frame
 
 

@@ -4,13 +4,12 @@ import json
 import secrets
 import socket
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.export.gguf.tools import Running, require_tool, running
@@ -18,7 +17,6 @@ from raytune_ft.export.gguf.tools import Running, require_tool, running
 _PATIENCE_SECONDS = 1800  # a large model on a CPU is this slow to load, or to read a long prompt
 _FORCE = 1e4
 _METADATA_BYTES = 64 << 20
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class RefusedError(RunError):
@@ -26,8 +24,8 @@ class RefusedError(RunError):
 
 
 class LlamaServer:
-    def __init__(self, program: Running, url: str, key: str) -> None:
-        self._program, self.url, self.key = program, url, key
+    def __init__(self, program: Running, client: httpx.Client) -> None:
+        self._program, self._client = program, client
         self._filler: int | None = None
 
     def tokenize(self, text: str, *, as_prompt: bool) -> list[int]:
@@ -74,29 +72,21 @@ class LlamaServer:
             count *= 16
         return [found[token] for token in tokens]
 
-    def is_ready(self) -> bool:
-        with suppress(OSError, HTTPException), _DIRECT.open(f"{self.url}/health", timeout=5):
-            return True
-        return False
-
     def _complete(self, prompt: str | Sequence[int], max_new_tokens: int, **options: Any) -> dict[str, Any]:
         greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"]}
         return self._ask("completion", prompt=prompt, n_predict=max_new_tokens, **greedy, **options)
 
     def _ask(self, route: str, **body: Any) -> dict[str, Any]:
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
-        request = urllib.request.Request(f"{self.url}/{route}", json.dumps(body).encode(), headers)
         try:
-            with _DIRECT.open(request, timeout=_PATIENCE_SECONDS) as reply:
-                return json.load(reply)
-        except urllib.error.HTTPError as error:
-            with error:
-                cause = error.read().decode(errors="replace")
-            with suppress(ValueError, KeyError, TypeError):
-                cause = json.loads(cause)["error"]["message"]
-            raise RefusedError(f"llama-server refused /{route}: {cause}") from None
-        except (OSError, HTTPException) as error:
+            reply = self._client.post(route, content=json.dumps(body))  # in ASCII, so that any text can be sent
+        except httpx.TransportError as error:
             raise RunError(f"llama-server stopped answering ({error}):\n{self._program.last_words()}") from error
+        if reply.is_success:
+            return reply.json()
+        cause = reply.text
+        with suppress(ValueError, KeyError, TypeError):
+            cause = json.loads(cause)["error"]["message"]
+        raise RefusedError(f"llama-server refused /{route}: {cause}")
 
 
 @contextmanager
@@ -122,15 +112,23 @@ def serve(
     command = [str(tool), "--jinja", "--kv-unified", "--no-webui", "--no-warmup", "--offline"]
     command += [str(part) for option in options.items() for part in option]
     key = secrets.token_hex(16)
-    with running(command, LLAMA_API_KEY=key) as run:
-        server = LlamaServer(run, f"http://127.0.0.1:{port}", key)
+    client = httpx.Client(
+        base_url=f"http://127.0.0.1:{port}",
+        headers={"Content-Type": "application/json", "Authorization": f"Bearer {key}", "Connection": "close"},
+        timeout=_PATIENCE_SECONDS,
+        trust_env=False,  # a proxy must not get the key or the prompts
+    )
+    with client, running(command, LLAMA_API_KEY=key) as run:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not server.is_ready():
+        while True:
+            with suppress(httpx.TransportError):
+                if client.get("health", timeout=5).is_success:
+                    break
             while_waiting()
             if run.process.poll() is not None or time.monotonic() > deadline:
                 raise RunError(f"llama-server could not load {file.name}:\n{run.last_words()}")
             time.sleep(0.05)
-        yield server
+        yield LlamaServer(run, client)
 
 
 def has_chat_template(file: Path) -> bool:

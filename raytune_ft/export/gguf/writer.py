@@ -1,4 +1,4 @@
-"""Writes Llama, Qwen2 and Qwen3 models as GGUF, one tensor at a time."""
+"""The built-in GGUF writer: Llama, Qwen2 and Qwen3 models, one tensor at a time."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +19,7 @@ from raytune_ft.stage.model_settings import ModelSpec
 _FAMILIES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
 _YARN_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 _LARGEST_F16 = torch.finfo(torch.float16).max
+_WHEN_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 50, "min_p": 0}  # Transformers' defaults
 
 
 def unsupported(config: Any, tokenizer: Any) -> str | None:
@@ -50,7 +51,7 @@ def write_gguf(
     sampling: dict[str, float],
     on_tensor: Callable[[], None] = lambda: None,
 ) -> None:
-    """`folder` holds a whole model, and `kind` is f32, f16, bf16 or q8_0."""
+    """`folder` holds a merged model, and `kind` is f32, f16, bf16 or q8_0."""
     spec = ModelSpec(path=str(folder))
     skeleton, weights = empty_model(spec), Weights(spec)
     config, family = skeleton.config, _FAMILIES[skeleton.config.model_type]
@@ -153,3 +154,13 @@ def _tensor_type(shape: tuple[int, ...], kind: str) -> TensorType:
 def _announce(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], tensor_type: TensorType) -> None:
     in_bytes = gguf.quant_shape_to_byte_shape(shape, tensor_type)
     writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), int(np.prod(in_bytes)), tensor_type)
+
+
+def sampling_of(generation_config: dict[str, Any]) -> dict[str, float]:
+    """For a GGUF file and its Modelfile. Untold, both runtimes sample, and Ollama penalises an answer's repeats."""
+    sampling = {"temperature": 0, "repeat_penalty": generation_config.get("repetition_penalty") or 1}
+    if generation_config.get("do_sample"):
+        # Not `or`: a top_k of 0 switches it off.
+        given = {key: generation_config[key] for key in _WHEN_SAMPLING if generation_config.get(key) is not None}
+        sampling |= _WHEN_SAMPLING | given
+    return {name: int(value) if name == "top_k" else float(value) for name, value in sampling.items()}

@@ -1,1 +1,1 @@
-"""Generation that runs each distinct token once, and gives the tokens that `generate` gives."""
+"""The sampler: generation that runs each distinct token once, and gives the tokens that `generate` gives."""

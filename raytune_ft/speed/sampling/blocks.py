@@ -1,4 +1,4 @@
-"""Plans a pass's attention as blocks of queries and keys, so that no mask spans unrelated rows.
+"""Block-sparse attention: plans a pass as blocks of queries and keys, so that no mask spans unrelated rows.
 
 Neighbouring rows share a block where reading their common keys once saves more than the masked products waste.
 Blocks of about one size are padded and run as one call.
@@ -8,14 +8,40 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from raytune_ft.speed.sampling.cache import Path
-from raytune_ft.speed.sampling.costs import Costs
 
 _UNSEEN = np.iinfo(np.int32).max
 _ALIGN = 16  # fused attention kernels copy a mask whose width is not a multiple of this
 _CALL_KEYS = 2**16
 _CALL_PRODUCTS = 2**23
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of one kind of device. They steer speed and memory, never the result."""
+
+    pass_overhead: int
+    """What a forward pass costs however small it is (reading the weights, launching kernels), in tokens."""
+    pass_tokens: int
+    """The most tokens in one forward pass."""
+    read: int
+    """Reading a key and its value where they lie, in query-key products."""
+    gather: int
+    """Copying them into a block first, and then reading them."""
+    attention_call: int
+    """One more attention call in each layer, in query-key products."""
+    scratch_floats: int
+    """The room for one round's logits, and again for the noise that is drawn ahead."""
+
+
+_CPU = Costs(pass_overhead=24, pass_tokens=512, read=3, gather=10, attention_call=4_000, scratch_floats=2**26)
+_GPU = Costs(pass_overhead=256, pass_tokens=2048, read=32, gather=96, attention_call=2**20, scratch_floats=2**27)
+
+
+def costs_of(device: torch.device) -> Costs:
+    return _CPU if device.type == "cpu" else _GPU
 
 
 @dataclass

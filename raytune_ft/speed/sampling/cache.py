@@ -1,4 +1,4 @@
-"""Keys and values, kept once for each distinct prefix.
+"""The KV cache, as a prefix tree: keys and values are kept once for each distinct prefix.
 
 A prefix is a node of a tree, and a node is a slot in each layer's store. A row is its path: the slots of its
 tokens, so that a slot's place in the path is its position.

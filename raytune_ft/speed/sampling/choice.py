@@ -1,4 +1,4 @@
-"""Chooses tokens from logits exactly as `generate` does, but for any rows and steps in any order.
+"""Token sampling: chooses from logits exactly as `generate` does, but for any rows and steps in any order.
 
 `torch.multinomial` draws Exp(1) noise for [rows, vocabulary] and takes the argmax of probability / noise. That
 noise doesn't depend on the logits, so each step's can be drawn ahead, in the same order. A token is then a function
@@ -63,7 +63,7 @@ class Chooser:
         self._noise = {step: noise for step, noise in self._noise.items() if step >= steps}
 
     def finish(self, steps: int) -> None:
-        """Takes back the noise that was drawn for drafts beyond the longest answer."""
+        """Takes back the noise that was drawn for draft tokens beyond the longest answer."""
         if not self._greedy:
             set_rng_state(self._device, self._states[steps])
 

@@ -1,4 +1,4 @@
-"""The decoding loop: draft, run the new nodes of all rows together, and keep what the model agrees with."""
+"""Speculative decoding: draft tokens, verify those of all rows in one pass, and accept what the model agrees with."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

@@ -1,4 +1,4 @@
-"""Runs the model on the nodes of the prefix cache that rows need, each node once."""
+"""The forward pass: runs the model on the nodes of the prefix cache that rows need, each node once."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,9 +8,8 @@ import torch
 
 from raytune_ft.speed.checks import causal_lm
 from raytune_ft.speed.sampling.attention import TreeAttention
-from raytune_ft.speed.sampling.blocks import Run, plan
+from raytune_ft.speed.sampling.blocks import Run, costs_of, plan
 from raytune_ft.speed.sampling.cache import Path, PrefixCache
-from raytune_ft.speed.sampling.costs import costs_of
 from raytune_ft.speed.sampling.folding import Folder
 from raytune_ft.speed.sampling.switches import replaced
 

@@ -1,19 +1,20 @@
-"""Completions for lists of token ids, by the fast path where it is exact and by `generate` elsewhere."""
+"""The sampler: completions for token ids, by the fast path where it is exact and by `generate` elsewhere."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.speed.checks import widest_exact_batch
-from raytune_ft.speed.sampling.check import why_not
+from raytune_ft.speed import checks
+from raytune_ft.speed.sampling.cache import ROOT
 from raytune_ft.speed.sampling.decoding import Decoding
 from raytune_ft.speed.sampling.forward import TreeModel
 from raytune_ft.speed.sampling.options import Options
-from raytune_ft.speed.sampling.plain import generate_plainly
 from raytune_ft.speed.sampling.speculative import Drafter
-from raytune_ft.speed.sampling.switches import evaluating, seeded
+from raytune_ft.speed.sampling.switches import evaluating, replaced, seeded
 
 _BATCH_ROWS = 64
 _BATCH_CACHE_BYTES = 2**30
@@ -28,14 +29,14 @@ class Generator:
 
     def __init__(self, model: Any, eos_token_ids: Sequence[int], pad_token_id: int, fast: bool = True) -> None:
         self.model, self.eos_token_ids, self.pad_token_id = model, list(eos_token_ids), pad_token_id
-        self.reason = why_not(model) if fast else "the fast path is turned off"
+        self.reason = _fallback_reason(model) if fast else "the fast path is turned off"
         self.enabled = self.reason is None
         self.tree = TreeModel(model)
         self._drafter = Drafter()
         self._weights: list[object] = []
 
     def weights_changed(self) -> None:
-        """Drops, and frees, all that was computed from the weights. Earlier answers are kept for drafting.
+        """Drops, and frees, all that was computed from the weights. The drafter keeps its earlier answers.
 
         Ordinary in-place updates and a switch of adapter are noticed without it. Fused optimizers, and writes
         through `.data`, are not.
@@ -66,8 +67,8 @@ class Generator:
             raise InputError("a prompt has no tokens, so there is nothing to continue")
         width = max(map(len, prompts)) + options.max_new_tokens
         with evaluating(self.model):
-            if not self.enabled or width > (widest_exact_batch(self.model.config.get_text_config()) or width):
-                return generate_plainly(self.model, prompts, options, self.eos_token_ids, self.pad_token_id)
+            if not self.enabled or width > (checks.widest_exact_batch(self.model.config.get_text_config()) or width):
+                return _generate_plainly(self.model, prompts, options, self.eos_token_ids, self.pad_token_id)
             if (weights := _fingerprint(self.model)) != self._weights:
                 self._weights = weights
                 self.weights_changed()
@@ -109,3 +110,59 @@ def _fingerprint(model: Any) -> list[object]:
         if "lora_A" in m._modules
     ]
     return [weights, adapters, torch.is_autocast_enabled(model.device.type)]
+
+
+def _fallback_reason(model: Any) -> str | None:
+    """The reason to leave `model` to `generate`, if there is one."""
+    if reason := checks.model_obstacle(model):
+        return reason
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return "the model is spread over several devices"
+    try:
+        with checks.undisturbed(model):
+            reason = _self_check(TreeModel(model))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model that needs what the tree doesn't give can fail in any way
+        reason = f"{type(error).__name__}: {error}"
+    return reason and f"the sampler failed its check on this model ({reason})"
+
+
+def _self_check(tree: TreeModel) -> str | None:
+    """Compares logits with the model's own. In two passes, so that the second reads what the first has stored."""
+    ids, mask = checks.probe_batch(tree.model)
+    rows = [row[real].tolist() for row, real in zip(ids, mask.bool(), strict=True)]
+    found: dict[int, torch.Tensor] = {}
+    for start, stop in ((0, 3), (3, None)):
+        paths = [tree.cache.extend(ROOT, row[:stop]) for row in rows]
+        for slots, logits in tree.logits(paths, [len(path) - start for path in paths]):
+            found |= dict(zip(slots, logits, strict=True))
+    fast = torch.stack([found[slot] for path in paths for slot in path.tolist()])
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    output = tree.model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False)
+    return checks.disagreement(tree.model, fast, output.logits[mask.bool()])
+
+
+def _generate_plainly(
+    model: Any, prompts: Sequence[Sequence[int]], options: Options, eos_token_ids: Sequence[int], pad_token_id: int
+) -> list[list[int]]:
+    """The plain path: one left-padded batch through the model's own `generate`."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[pad_token_id] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    settings: dict[str, Any] = {"max_new_tokens": options.max_new_tokens}
+    if not options.greedy:
+        settings = asdict(options) | {"do_sample": True, "temperature": float(options.temperature)}
+    config = GenerationConfig(
+        **settings, eos_token_id=list(eos_token_ids) or None, pad_token_id=pad_token_id, disable_compile=True
+    )
+    # `generate` fills whatever is unset from the model's own config, a repetition penalty for one.
+    with replaced([(owner, "generation_config", GenerationConfig()) for owner in {model, checks.causal_lm(model)}]):
+        output = model.generate(
+            input_ids=ids.to(model.device), attention_mask=mask.to(model.device), generation_config=config
+        )
+    return [_up_to_eos(row, eos_token_ids) for row in output[:, width:].tolist()]
+
+
+def _up_to_eos(tokens: list[int], eos_token_ids: Sequence[int]) -> list[int]:
+    return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in eos_token_ids), len(tokens))]

@@ -1,4 +1,4 @@
-"""What a caller asks of one generation."""
+"""Sampling parameters."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Guesses how a row goes on, from earlier answers and from the row's own text.
+"""Speculative decoding's n-gram drafter: proposes a row's next tokens from earlier answers and its own text.
 
 Rows are strings here, one character a token, because slicing, hashing and searching them is quick. Every guess
 is of a kind, and each kind's record of hits is kept whether or not its guesses were used. So the drafter knows

@@ -1,4 +1,4 @@
-"""State that generation changes for a while and then puts back."""
+"""Context managers that restore model state after generation."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytune_ft.speed.sampling import costs
+from raytune_ft.speed.sampling import blocks
 from raytune_ft.speed.sampling.blocks import Run, plan
 from raytune_ft.speed.sampling.cache import ROOT, PrefixCache
 
 ROWS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8)
-PRICES = st.sampled_from([costs._CPU, costs._GPU, replace(costs._CPU, read=10**6, gather=1, attention_call=20)])
+PRICES = st.sampled_from([blocks._CPU, blocks._GPU, replace(blocks._CPU, read=10**6, gather=1, attention_call=20)])
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
 
 
@@ -48,7 +48,7 @@ def test_each_query_sees_its_ancestors_once_and_nothing_else(rows, new, prices):
     assert [seen[query] for query in range(len(expected))] == expected
 
 
-@pytest.mark.parametrize("prices", [costs._CPU, costs._GPU])
+@pytest.mark.parametrize("prices", [blocks._CPU, blocks._GPU])
 def test_masks_grow_with_the_rows_and_not_with_their_square(prices):
     def cells(rows):
         cache = PrefixCache()

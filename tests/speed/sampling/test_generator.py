@@ -6,7 +6,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.speed.sampling import costs, folding
+from raytune_ft.speed.sampling import blocks, folding
 from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.speed.sharing import share_prefixes
 from tests.speed.sampling.models import EOS, lively, reference, related_prompts, with_lora
@@ -113,7 +113,7 @@ def test_many_prompts_go_in_batches_and_keep_their_order(use_fast):
 
 @pytest.mark.parametrize(
     "prices",
-    [costs._GPU, replace(costs._CPU, pass_tokens=7, read=10**6, attention_call=0, scratch_floats=6 * 48 * 3)],
+    [blocks._GPU, replace(blocks._CPU, pass_tokens=7, read=10**6, attention_call=0, scratch_floats=6 * 48 * 3)],
     ids=["gpu", "cramped"],
 )
 def test_costs_change_no_token(prices):

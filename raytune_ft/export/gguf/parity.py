@@ -1,4 +1,4 @@
-"""Whether llama.cpp turns text and chats into the tokens that the model was trained on, and stops where it does."""
+"""Tokenizer parity: whether llama.cpp turns text and chats into the tokens of training, and stops at the same ones."""
 
 import unicodedata
 from typing import Any
