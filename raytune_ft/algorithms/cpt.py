@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -32,7 +32,7 @@ class CptStage(SftStage):
     def rendering(self, seed: int) -> Rendering:
         return super().rendering(seed).model_copy(update={"max_tokens": self.max_tokens})
 
-    def save_steps(self, schedule: Schedule) -> float | None:
-        if self.save_tokens is None:
-            return super().save_steps(schedule)
-        return max(1, self.save_tokens // (schedule.batch_size * schedule.longest))
+    def trl_settings(self, values: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
+        if self.save_tokens:
+            values |= {"save_steps": max(1, self.save_tokens // (schedule.batch_size * schedule.longest))}
+        return super().trl_settings(values, schedule)

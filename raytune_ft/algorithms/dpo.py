@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from raytune_ft.training.pair_stage import PairStage
+from raytune_ft.algorithms.base import Algorithm
+from raytune_ft.evaluation.metrics import RowMetrics, of_rows
 from raytune_ft.training.stage import TrainerParts, Validator, ValidatorParts
 
 if TYPE_CHECKING:
-    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.training.schedule import Schedule
 
 _TRL_BETA = 0.1
 
 
-class DpoStage(PairStage):
+class DpoStage(Algorithm):
+    data_kind = "preference"
     config_name = "DPOConfig"
     lora_learning_rate = 5e-5
 
@@ -26,8 +27,6 @@ class DpoStage(PairStage):
         return values | {"max_length": None}
 
     def trainer(self, parts: TrainerParts) -> Any:
-        from unittest import mock
-
         from trl import DPOTrainer
 
         class PreparedDpoTrainer(DPOTrainer):
@@ -39,8 +38,12 @@ class DpoStage(PairStage):
                 """TRL has rank 0 write a file for all. Other nodes lack it, so each rank writes a temporary one."""
                 if self.accelerator.num_processes == 1:
                     return super()._precompute_ref_logps(dataset, *arguments)
-                with mock.patch.object(type(self.accelerator), "is_main_process", True):
+                accelerator: Any = self.accelerator
+                self.accelerator: Any = _AsMainProcess(accelerator)
+                try:
                     return super()._precompute_ref_logps(dataset.flatten_indices(keep_in_memory=True), *arguments)
+                finally:
+                    self.accelerator = accelerator
 
         return PreparedDpoTrainer(
             parts.model, args=parts.arguments, train_dataset=parts.scheduled_rows(), processing_class=parts.tokenizer
@@ -55,7 +58,6 @@ class DpoStage(PairStage):
 
     def validator(self, parts: ValidatorParts) -> Validator:
         """The paper's sigmoid loss, whichever `loss_type` is trained on, so that the types can be compared."""
-        from raytune_ft.evaluation.metrics import of_rows
         from raytune_ft.evaluation.pairs import dpo_terms, held_out_logprobs
 
         pairs, beta = parts.rows.to_list(), self.train.get("beta", _TRL_BETA)
@@ -66,3 +68,15 @@ class DpoStage(PairStage):
             return of_rows(dpo_terms(sums, reference, beta))
 
         return terms
+
+
+class _AsMainProcess:
+    """An Accelerator on which every rank is the main process."""
+
+    is_main_process = True
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)

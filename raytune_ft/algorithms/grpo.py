@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from raytune_ft.algorithms.base import Algorithm
 from raytune_ft.core.errors import did_you_mean
 from raytune_ft.core.pools import InProcessPool, Pool
 from raytune_ft.core.settings import error_at
@@ -21,29 +22,26 @@ from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
 from raytune_ft.rl.diagnostics import RewardDiagnostics
 from raytune_ft.rl.settings import OwnStates, WholeEpisodes
 from raytune_ft.stage.base import StageContext, StageTask
+from raytune_ft.stage.records import StageResult
 from raytune_ft.training.stage import (
     Diagnostics,
     SelectionMetric,
     TrainerParts,
-    TrainingStage,
     Validator,
     ValidatorParts,
 )
 
 if TYPE_CHECKING:
-    from datasets import Dataset
-
-    from raytune_ft.data.prepare import Prepared
     from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.rewards.audit import Encode
     from raytune_ft.rewards.base import Row
     from raytune_ft.rl.checking import RewardChecks
-    from raytune_ft.training.schedule import Ints, Round, Schedule
+    from raytune_ft.training.schedule import Round, Schedule
 
 _PROMPTS_AT_ONCE = 64
 
 
-class GrpoStage(TrainingStage):
+class GrpoStage(Algorithm):
     env: EnvSpec | None = None
     rewards: dict[str, RewardSpec] = Field(min_length=1)
     own_states: OwnStates | None = None
@@ -56,7 +54,7 @@ class GrpoStage(TrainingStage):
     config_name = "GRPOConfig"
     takes_env_rows = True
     lora_learning_rate = 2e-5
-    outside_key = TrainingStage.outside_key | {"audit", "may_be_constant"}
+    outside_key = Algorithm.outside_key | {"audit", "may_be_constant"}
 
     @model_validator(mode="before")
     @classmethod
@@ -131,9 +129,6 @@ class GrpoStage(TrainingStage):
     def rendering(self, seed: int) -> Rendering:
         return super().rendering(seed).model_copy(update={"answer_tokens": self.answer_tokens})
 
-    def sampled_rows(self, workers: int) -> int:
-        return self._sampled_together(workers) // workers
-
     def identity(self, workers: int) -> dict[str, Any]:
         rewards = {name: reward.fingerprint() for name, reward in self.rewards.items()}
         return super().identity(workers) | {"env": self.env and self.env.fingerprint(), "rewards": rewards}
@@ -159,7 +154,7 @@ class GrpoStage(TrainingStage):
                 return shown | {"audit": "when the stage starts, since it needs the reward model's weights"}
             return shown | {"audit": self._require_audit(checks, context)}
 
-    def run(self, context: StageContext) -> dict[str, Any]:
+    def run(self, context: StageContext) -> StageResult:
         if self.has_reward_model and context.rank == 0:  # `check` loads no weights
             self._require_audit(self._checks_in(context), context)
         return super().run(context)
@@ -242,20 +237,12 @@ class GrpoStage(TrainingStage):
 
         return (starts if self.whole_episodes else states)(simulators, data, seed, held_out)
 
-    def row_tokens(self, rows: Dataset, tokenizer: Any) -> Ints:
-        from raytune_ft.training.schedule import list_lengths
-
-        return list_lengths(rows, "prompt_ids")
-
-    def longest_row(self, prepared: Prepared, tokens: Ints) -> int:
-        return int(tokens.max()) + self.answer_tokens
-
     def each_round(self, workers: int) -> Round:
         from raytune_ft.training.schedule import Round
 
         sampled = self._sampled_together(workers)
         steps = sampled // self.train.rows_per_step(workers) * self.train.get("num_iterations", 1)
-        return Round(rows=sampled // self.generations, steps=steps)
+        return Round(rows=sampled // self.generations, steps=steps, answers=self.generations)
 
     def trl_settings(self, values: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
         return values | {
@@ -264,13 +251,6 @@ class GrpoStage(TrainingStage):
             "shuffle_dataset": False,
             "reward_weights": [reward.weight for reward in self.rewards.values()],
         }
-
-    def step_tokens(self, schedule: Schedule, step: int, logs: dict[str, Any]) -> int:
-        if (answer := logs.get("completions/mean_length")) is None:  # a step that reuses earlier answers
-            return 0
-        if (prompt := logs.get("prompts/mean_length")) is not None:  # they weren't the scheduled ones
-            return round((prompt + answer) * schedule.round.rows * self.generations)
-        return round((super().step_tokens(schedule, step, logs) + answer * schedule.round.rows) * self.generations)
 
     def trainer(self, parts: TrainerParts) -> Any:
         from raytune_ft.rl.rollout_funcs import EpisodeRollout, OwnStatesRollout, RolloutFunc

@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from raytune_ft.algorithms.base import Algorithm
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.settings import error_at
+from raytune_ft.evaluation.metrics import RowMetrics, of_rows
 from raytune_ft.models import identity
 from raytune_ft.stage.base import StageContext
 from raytune_ft.stage.model_settings import ModelSpec
-from raytune_ft.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
+from raytune_ft.stage.records import StageResult
+from raytune_ft.training.stage import TrainerParts, Validator, ValidatorParts
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
     from raytune_ft.data.mcq import McqEncoder
-    from raytune_ft.evaluation.metrics import RowMetrics
-    from raytune_ft.training.schedule import Ints, Schedule
+    from raytune_ft.training.schedule import Schedule
 
 Row = dict[str, Any]
 
 
-class McqStage(TrainingStage):
+class McqStage(Algorithm):
     kd_alpha: float = Field(0.0, ge=0, le=1)
     teacher: ModelSpec | None = None
     shuffle_options: bool = False  # off, since no test finds every option that cites another
 
     data_kind = "mcq"
-    config_name = "TrainingArguments"
 
     @model_validator(mode="after")
     def _teacher_has_a_share(self) -> Self:
@@ -45,9 +46,10 @@ class McqStage(TrainingStage):
 
     def check(self, context: StageContext) -> dict[str, Any]:
         from raytune_ft.models.tokenizers import load_tokenizer
+        from raytune_ft.training.data import prepared_rows
 
         report = super().check(context)
-        rows = self.prepare(load_tokenizer(context.task.source), context).train
+        rows = prepared_rows(self, load_tokenizer(context.task.source), context).train
         untaught = rows.data["teacher_probs"].null_count
         warnings = report["warnings"]
         if not self.kd_alpha:
@@ -68,21 +70,13 @@ class McqStage(TrainingStage):
             )
         return report
 
-    def run(self, context: StageContext) -> Mapping[str, Any]:
+    def run(self, context: StageContext) -> StageResult:
         from raytune_ft.models.tokenizers import load_tokenizer
+        from raytune_ft.training.data import prepared_rows
 
         if self.teacher:  # now, so that teacher and student are never in memory together
-            self._with_teacher(self.prepare(load_tokenizer(context.task.source), context).train, context)
+            self._with_teacher(prepared_rows(self, load_tokenizer(context.task.source), context).train, context)
         return super().run(context)
-
-    def row_tokens(self, rows: Dataset, tokenizer: Any) -> Ints:
-        import numpy as np
-
-        encode = self._encoder(tokenizer)
-        return np.array([len(encode(row)["input_ids"]) for row in rows], dtype=np.int64)
-
-    def prompt_ids(self, row: Row, tokenizer: Any) -> list[int]:
-        return self._encoder(tokenizer)(row)["input_ids"]
 
     def trainer(self, parts: TrainerParts) -> Any:
         from raytune_ft.evaluation.choices import answer_logits, choice_terms, question_batch
@@ -101,7 +95,6 @@ class McqStage(TrainingStage):
     def validator(self, parts: ValidatorParts) -> Validator:
         """The answer's cross-entropy without the teacher, so that stages with any `kd_alpha` can be compared."""
         from raytune_ft.evaluation.choices import choice_terms, for_each_question
-        from raytune_ft.evaluation.metrics import of_rows
 
         encode = self._encoder(parts.tokenizer)
         questions = [encode(row) for row in parts.rows]

@@ -1,22 +1,18 @@
 """Odds ratio preference optimisation: preference tuning without a reference model."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import NonNegativeFloat
 
-from raytune_ft.training.pair_stage import PairStage
+from raytune_ft.algorithms.base import Algorithm
+from raytune_ft.evaluation.metrics import RowMetrics, of_rows
 from raytune_ft.training.stage import TrainerParts, Validator, ValidatorParts
 
-if TYPE_CHECKING:
-    from raytune_ft.evaluation.metrics import RowMetrics
 
-
-class OrpoStage(PairStage):
+class OrpoStage(Algorithm):
     lambda_or: NonNegativeFloat = 1.0
 
-    config_name = "TrainingArguments"
+    data_kind = "preference"
 
     def trainer(self, parts: TrainerParts) -> Any:
         from raytune_ft.evaluation.pairs import answer_logprobs, orpo_terms, pair_batch
@@ -37,7 +33,6 @@ class OrpoStage(PairStage):
         return [super().metric_fingerprint(metric, seed), metric == "loss" and self.lambda_or]
 
     def validator(self, parts: ValidatorParts) -> Validator:
-        from raytune_ft.evaluation.metrics import of_rows
         from raytune_ft.evaluation.pairs import held_out_logprobs, orpo_terms
 
         pairs = parts.rows.to_list()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from raytune_ft.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
+from raytune_ft.algorithms.base import Algorithm
+from raytune_ft.evaluation.metrics import RowMetrics
+from raytune_ft.training.stage import TrainerParts, Validator, ValidatorParts
 
 if TYPE_CHECKING:
     from raytune_ft.data.prepare import Kind
-    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.training.schedule import Schedule
 
 
-class SftStage(TrainingStage):
+class SftStage(Algorithm):
     data_kind: ClassVar[Kind] = "sft"
     config_name = "SFTConfig"
     takes_env_rows = True

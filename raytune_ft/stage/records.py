@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
 State = Literal["pending", "running", "interrupted", "failed", "done"]
 
@@ -37,6 +36,7 @@ class Record(BaseModel, Mapping[str, Any]):
     """
 
     model_config = ConfigDict(frozen=True, validate_by_name=True)
+    _read: dict[str, Any] | None = PrivateAttr(None)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], **unstored: Any) -> Self:
@@ -46,15 +46,15 @@ class Record(BaseModel, Mapping[str, Any]):
         except ValidationError as error:
             odd = {problem["loc"][0] for problem in error.errors()}
             record = cls.model_validate({key: stored[key] for key in stored.keys() - odd} | unstored, by_name=False)
-        vars(record)["_stored"] = stored
+        record._read = stored
         return record
 
     def to_json(self) -> dict[str, Any]:
         return jsonable(self._stored)
 
-    @cached_property
+    @property
     def _stored(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True, exclude_unset=True)
+        return self.model_dump(by_alias=True, exclude_unset=True) if self._read is None else self._read
 
     def __getitem__(self, key: str) -> Any:
         return self._stored[key]

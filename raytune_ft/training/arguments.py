@@ -15,9 +15,7 @@ from raytune_ft.training.trackers import left_to_transformers
 from raytune_ft.training.trl_names import config_class
 
 # The schedule, the monitor and Ray Train act on these, so the Trainer must not.
-_NOT_FOR_THE_TRAINER = (
-    *("num_train_epochs", "save_steps", "save_total_limit", "eval_steps", "eval_on_start", "do_eval", "ddp_backend"),
-)
+_NOT_FOR_THE_TRAINER = ("num_train_epochs", "save_total_limit", "eval_steps", "eval_on_start", "do_eval", "ddp_backend")
 _OPTIONAL_PACKAGES = {"use_liger_kernel": ("liger_kernel", "liger"), "use_vllm": ("vllm", "vllm")}
 
 

@@ -21,9 +21,10 @@ from raytune_ft.models.optimizers import ADAMW_BITS
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.arguments import build_arguments, require_packages
+from raytune_ft.training.data import prepared_rows, schedule_of
 from raytune_ft.training.idle_settings import IdleSetting, idle_settings
 from raytune_ft.training.memory import memory_report, memory_warnings
-from raytune_ft.training.schedule import Schedule, make_schedule
+from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.stage import TrainingStage
 from raytune_ft.training.trackers import check_trackers
 
@@ -37,9 +38,9 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
         describe(stage.eval.env)
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
     warnings = _check_model(stage, context, model)
-    prepared = stage.prepare(tokenizer, context)
+    prepared = prepared_rows(stage, tokenizer, context)
     idle += _refuse_idle(_idle_template(stage, tokenizer, prepared.train), context)
-    schedule = make_schedule(stage, prepared, tokenizer, context)
+    schedule = schedule_of(stage, prepared, tokenizer, context)
     _check_arguments(stage, schedule, context)
     report = prepared.report.to_json()
     memory = memory_report(stage, schedule, model, context)
@@ -92,9 +93,11 @@ def _idle_template(stage: TrainingStage, tokenizer: Any, rows: Any) -> Iterator[
 def _check_model(stage: TrainingStage, context: StageContext, model: Any) -> list[str]:
     source, warnings = context.task.source, []
     if stage.lora is None:
-        starts_whole = context.task.parent is None and adapter_config(source) is None
-        if starts_whole and is_quantized(source):
-            raise InputError("quantised weights can't be trained: give the stage `lora` settings, or use a whole model")
+        has_no_adapter = context.task.parent is None and adapter_config(source) is None
+        if has_no_adapter and is_quantized(source):
+            raise InputError(
+                "quantised weights can't be trained: give the stage `lora` settings, or use 16-bit weights"
+            )
         if source.dtype == "float16":
             raise InputError("float16 weights can't be trained: set model.dtype to auto or bfloat16, or use LoRA")
         if source.dtype == "bfloat16" and (optim := stage.train.get("optim", "adamw_torch")) not in ADAMW_BITS:

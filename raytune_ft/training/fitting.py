@@ -1,4 +1,4 @@
-"""Takes a training stage from its starting model to its record."""
+"""The shared training loop, from a stage's starting model to its result."""
 
 import shutil
 from contextlib import suppress
@@ -15,38 +15,35 @@ from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.speed.accelerate import accelerate
 from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.folder import StageFolder
-from raytune_ft.stage.trained_prompts import add_trained_prompts, joined
+from raytune_ft.stage.records import RowCounts, StageResult
 from raytune_ft.training import checkpoints, ranks
 from raytune_ft.training.arguments import build_arguments
-from raytune_ft.training.best import BestModel, Metrics
+from raytune_ft.training.data import prepared_rows, schedule_of
 from raytune_ft.training.held_out import HeldOut
 from raytune_ft.training.merged_start import merge_warnings
-from raytune_ft.training.monitor import Monitor
+from raytune_ft.training.monitor import Monitor, StageWarnings
 from raytune_ft.training.sample_answers import keep_sample_answers
-from raytune_ft.training.saving import save_model
-from raytune_ft.training.schedule import Schedule, make_schedule
+from raytune_ft.training.saving import Metrics, ModelSaver
+from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.sharding import shard
 from raytune_ft.training.stage import TrainerParts, TrainingStage
-from raytune_ft.training.stage_warnings import StageWarnings
 from raytune_ft.training.starting_model import adapters_kept_exact, starting_model
 from raytune_ft.training.trackers import tracked
 
-_PROMPTS_KEPT = 16
-
 
 @tracked
-def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
+def fit(stage: TrainingStage, context: StageContext) -> StageResult:
     task, device = context.task, Device(context.device)
     context.stop_if_requested()
     context.report(phase="loading")
     tokenizer = load_tokenizer(task.source)
-    prepared = stage.prepare(tokenizer, context)
-    schedule = make_schedule(stage, prepared, tokenizer, context)
+    prepared = prepared_rows(stage, tokenizer, context)
+    schedule = schedule_of(stage, prepared, tokenizer, context)
     arguments = build_arguments(stage, schedule, device, task.seed, task.folder.checkpoints)
-    data = {name: getattr(prepared.report, name) for name in ("rows", "dropped", "truncated")}
+    data = RowCounts.model_validate(prepared.report, from_attributes=True)
     checkpoint, damage = checkpoints.rewind(context)
     if checkpoint and task.format == 1:
-        ranks.on_first(lambda: _require_same_rows(stage, schedule, task))
+        ranks.on_first(lambda: _require_same_rows(schedule, task))
     if prepared.validation is not None and context.rank == 0:
         shutil.copyfile(prepared.held_out_rows, task.folder.held_out_rows)
     warnings = StageWarnings(stage, schedule, context)
@@ -65,26 +62,18 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     round_bf16_stochastically(trainer)
     speed = _speed_up(trainer, task.fast)
     shard(trainer)
-    context.report(total_steps=schedule.steps, warnings=warnings.given, data=data, **speed)
+    context.report(total_steps=schedule.steps, warnings=warnings.given, data=data.model_dump(), **speed)
 
     held_out = HeldOut(stage, parts)
     before = held_out.before()
     keep_sample_answers(stage, parts, "before")
     warnings.see_start(before)
 
-    def save(step: int, metrics: Metrics, to: Path) -> None:
-        facts = {"name": task.name, "kind": stage.kind, "key": task.key, "steps": step, "tokens": monitor.tokens}
-        facts |= {"settings": stage.model_dump(mode="json", by_alias=True), "metrics": metrics}
-        facts |= {"system_prompt": prepared.report.system_prompt}
-        save_model(trainer, base, context, facts, _prompts(stage, parts), to)
-        if context.rank == 0:
-            add_trained_prompts(to, joined(task.trained_prompts(), prepared.trained_prompts))
-
     def on_logged(step: int, logs: Metrics) -> None:
         warnings.see(step, logs)
-        best.offer(step, {name: value for name, value in logs.items() if name.startswith("eval.")})
+        saver.save_if_best(step, monitor.tokens, {name: logs[name] for name in logs if name.startswith("eval.")})
 
-    best = BestModel(stage, task.folder, save)
+    saver = ModelSaver(stage, parts, trainer, base)
     monitor = Monitor(stage, schedule, context, held_out.during, on_logged)
     trainer.remove_callback(PrinterCallback)
     trainer.callback_handler.callbacks.insert(1, monitor)  # ahead of trackers, which then get its metrics too
@@ -103,20 +92,20 @@ def fit(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
     warnings.see(steps, after)
     metrics = last | after
     context.report(phase="saving")
-    save(steps, metrics, task.folder.model)
-    return {
-        "model": task.folder.model,
-        "steps": steps,
-        "total_steps": schedule.steps,
-        "metrics": metrics,
-        "data": data,
-        "before": before,
-        "driving": held_out.driving,
-        "driving_before": held_out.driving_before,
-        "warnings": warnings.given,
-        **best.record(steps, after),
+    saver.save(task.folder.model, steps, monitor.tokens, metrics)
+    return StageResult(
+        model=task.folder.model,
+        steps=steps,
+        total_steps=schedule.steps,
+        metrics=metrics,
+        data=data,
+        before=before,
+        episodes=held_out.driving,
+        episodes_before=held_out.driving_before,
+        warnings=warnings.given,
+        **saver.best(steps, after),
         **speed,
-    }
+    )
 
 
 def _mark_in_another_run(base: Path, own: StageFolder) -> None:
@@ -127,11 +116,11 @@ def _mark_in_another_run(base: Path, own: StageFolder) -> None:
                 StageFolder(folder).mark_as_base()
 
 
-def _require_same_rows(stage: TrainingStage, schedule: Schedule, task: StageTask) -> None:
+def _require_same_rows(schedule: Schedule, task: StageTask) -> None:
     """Format 1 misread some files. The tokens that each logged step took show whether this one is among them."""
     tokens = 0
     for row in read_rows(task.folder.metrics):
-        tokens += stage.step_tokens(schedule, row["step"], row)
+        tokens += schedule.step_tokens(row["step"], row)
         if tokens != row["tokens"]:
             raise InputError(
                 f"an earlier release began this stage on rows that it misread, so it can't go on from step "
@@ -144,11 +133,3 @@ def _speed_up(trainer: Any, wanted: bool) -> dict[str, Any]:
         return {"fast_path": False, "fast_path_reason": "speed is off"}
     path = accelerate(trainer)
     return {"fast_path": path.enabled, "fast_path_reason": path.reason}
-
-
-def _prompts(stage: TrainingStage, parts: TrainerParts) -> dict[str, Any]:
-    held_out = parts.prepared.validation is not None
-    rows: Any = parts.prepared.validation if held_out else parts.prepared.train
-    spread = range(0, len(rows), -(-len(rows) // _PROMPTS_KEPT))
-    prompts = [{"ids": stage.prompt_ids(rows[index], parts.tokenizer), "messages": None} for index in spread]
-    return {"held_out": held_out, "prompts": prompts}

@@ -64,5 +64,5 @@ def _training(stage: TrainingStage, schedule: Schedule, context: StageContext) -
         has_reference=stage.has_reference,
         checkpointing=uses_activation_checkpointing(stage, Device(context.device)),
         micro_tokens=schedule.micro_rows * schedule.longest,
-        sampled_tokens=stage.sampled_rows(context.task.workers) * schedule.longest,
+        sampled_tokens=schedule.round.rows * schedule.round.answers // context.task.workers * schedule.longest,
     )

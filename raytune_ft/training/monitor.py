@@ -1,9 +1,9 @@
-"""Watches the Trainer's loop: logs each step, evaluates, and decides when to checkpoint and when to stop."""
+"""The Trainer callback that logs each step, evaluates, warns, and decides when to checkpoint and when to stop."""
 
 import logging
 import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from transformers import TrainerCallback
@@ -17,7 +17,7 @@ from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.stage import TrainingStage
 
 logger = logging.getLogger(__name__)
-_USUAL_INTERVAL = 500
+_EVAL_STEPS = 500
 _CHECKPOINTS_KEPT = 2
 _LOGGING_STEPS = 10
 _IN_THE_LOG = ("loss", "reward", "grad_norm", "learning_rate", "epoch")
@@ -28,7 +28,7 @@ def _evaluation_steps(stage: TrainingStage, schedule: Schedule, rungs: Rungs | N
     if rungs:
         return rungs.by_step(schedule.steps)
     strategy, delay = stage.train.get("eval_strategy"), stage.train.get("eval_delay", 0)
-    if (interval := schedule.interval(strategy, stage.train.get("eval_steps", _USUAL_INTERVAL))) is None:
+    if (interval := schedule.interval(strategy, stage.train.get("eval_steps", _EVAL_STEPS))) is None:
         return ()
     interval = interval if interval < schedule.steps else math.ceil(schedule.steps / 2)
     first = delay * schedule.steps_per_epoch if strategy == "epoch" else delay
@@ -40,6 +40,36 @@ def _logging_steps(stage: TrainingStage, schedule: Schedule) -> Container[int]:
     every = schedule.interval(stage.train.get("logging_strategy"), stage.train.get("logging_steps", _LOGGING_STEPS))
     first = [1] if stage.train.get("logging_first_step") else []
     return {*first, *(range(every, schedule.steps + 1, every) if every else ())}
+
+
+class StageWarnings:
+    """A stage's warnings, reported as they arise. They are complete on rank 0 alone, which records them."""
+
+    def __init__(self, stage: TrainingStage, schedule: Schedule, context: StageContext) -> None:
+        self._stage, self._context, self._diagnostics = stage, context, stage.diagnostics(schedule)
+        self.given: list[str] = []
+
+    def add(self, *warnings: str) -> None:
+        if new := [warning for warning in warnings if warning not in self.given]:
+            self.given += new
+            for warning in new if self._context.rank == 0 else ():
+                logger.warning(warning)
+            self._context.report(warnings=self.given)
+
+    def see_start(self, before: Mapping[str, Any]) -> None:
+        """Takes the starting model's metrics, and goes over the steps of earlier attempts again."""
+        self.see(0, before)
+        if self._context.rank == 0:
+            folder = self._context.task.folder
+            evaluations = {row["step"]: row for row in read_rows(folder.evaluations)}
+            for row in read_rows(folder.metrics):
+                self.see(row["step"], row | evaluations.get(row["step"], {}))
+
+    def see(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._diagnostics.see_step(step, metrics)
+        if selection_metric := self._stage.selection_metric(metrics):
+            self._diagnostics.see_evaluation(step, selection_metric)
+        self.add(*self._diagnostics.warnings)
 
 
 class Monitor(TrainerCallback):
@@ -54,9 +84,6 @@ class Monitor(TrainerCallback):
         self._stage, self._schedule, self._context, self._evaluate = stage, schedule, context, evaluate
         self._folder, self._on_logged = context.task.folder, on_logged
         self._evaluate_at = _evaluation_steps(stage, schedule, context.task.rungs)
-        self._save_every = schedule.interval(
-            stage.train.get("save_strategy"), stage.save_steps(schedule) or _USUAL_INTERVAL
-        )
         self._log_at = _logging_steps(stage, schedule)
         self._save_is_due = False
         self._saved_at = self._step_began = time.monotonic()
@@ -87,7 +114,8 @@ class Monitor(TrainerCallback):
             )
         )
         last = step >= self._schedule.steps
-        if self._save_every and (step % self._save_every == 0 or long_unsaved or last):
+        save_every = self._schedule.interval(self._stage.train.get("save_strategy"), args.save_steps)
+        if save_every and (step % save_every == 0 or long_unsaved or last):
             self._save_is_due = True
         if step % self._schedule.round.steps == 0:  # a checkpoint doesn't hold GRPO's answers in waiting
             self.interrupted, self.out_of_time = stop, out_of_time and not last
@@ -99,7 +127,7 @@ class Monitor(TrainerCallback):
             return
         step = state.global_step
         _require_finite(logs, step, scaled=args.fp16)
-        tokens = self._stage.step_tokens(self._schedule, step, logs)
+        tokens = self._schedule.step_tokens(step, logs)
         self.tokens += tokens
         logs.pop("num_tokens", None)  # TRL's count starts again after a resume
         logs |= {

@@ -14,6 +14,7 @@ from raytune_ft.rollouts.loop import answer
 from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.speed.checks import is_sharded
 from raytune_ft.stage.folder import FORMAT
+from raytune_ft.training.data import prompt_ids
 from raytune_ft.training.stage import TrainerParts, TrainingStage
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def _answers(stage: TrainingStage, parts: TrainerParts, when: str) -> dict[str, 
     source: Any = parts.prepared.validation if held_out else parts.prepared.train
     count = min(_PROMPTS, len(source))
     rows = [source[at * len(source) // count] for at in range(count)]
-    prompts = [stage.prompt_ids(row, tokenizer) for row in rows]
+    prompts = [prompt_ids(stage, row, tokenizer) for row in rows]
     expected = [_expected_ids(row, len(prompt), tokenizer) for row, prompt in zip(rows, prompts, strict=True)]
     limit = _token_limit(stage, model, prompts, expected)
 

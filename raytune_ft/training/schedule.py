@@ -1,21 +1,19 @@
 """How many steps a stage takes, how each is cut into micro-batches, and which rows it sees.
 
-The epochs are laid end to end and cut into whole batches before the Trainer sees them. So no batch is ragged or padded
+The epochs are laid end to end and cut into full batches before the Trainer sees them. So no batch is ragged or padded
 with repeats, a step holds the same rows for any number of workers, and resuming needs only the step's number.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytune_ft.data.prepare import Prepared
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.options import TrainOptions
-from raytune_ft.training.stage import TrainingStage
 
 Ints = NDArray[np.int64]
 _MICRO_TOKENS = {"cuda": 8192, "mps": 2048, "cpu": 2048}
@@ -28,6 +26,7 @@ class Round:
 
     rows: int
     steps: int = 1
+    answers: int = 0  # sampled for each row, by an on-policy algorithm
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Schedule:
     batch_size: int
     micro_rows: int
     accumulation: int
-    longest: int  # tokens that one row can put into a forward pass
+    longest: int  # the most tokens, padding included, that one row can add to a micro-batch
     steps: int
     round: Round
     tokens: Ints  # of each row of the data
@@ -59,25 +58,30 @@ class Schedule:
         start = (step - 1) // self.round.steps * self.round.rows
         return self.rows[start : start + self.round.rows]
 
+    def step_tokens(self, step: int, logs: Mapping[str, Any]) -> int:
+        """Sampled answers count as the trainer has logged them."""
+        scheduled, rows, answers = int(self.tokens[self.rows_of(step)].sum()), self.round.rows, self.round.answers
+        if not answers:
+            return scheduled
+        if (answer := logs.get("completions/mean_length")) is None:  # a step that reuses earlier answers
+            return 0
+        if (prompt := logs.get("prompts/mean_length")) is not None:  # they weren't the scheduled ones
+            return round((prompt + answer) * rows * answers)
+        return round((scheduled + answer * rows) * answers)
+
 
 def micro_tokens(options: TrainOptions, device: str) -> int:
     return options.micro_tokens or _MICRO_TOKENS[device]
 
 
-def list_lengths(rows: Any, column: str) -> Ints:
-    """Read from Arrow's offsets, so that the tokens themselves stay on disk."""
-    parts = rows.select_columns(column).with_format("arrow").iter(batch_size=10_000)
-    return np.concatenate([pc.list_value_length(part[column]).to_numpy() for part in parts]).astype(np.int64)
-
-
-def make_schedule(stage: TrainingStage, prepared: Prepared, tokenizer: Any, context: StageContext) -> Schedule:
-    options, workers, seed = stage.train, context.task.workers, context.task.seed
-    tokens = stage.row_tokens(prepared.train, tokenizer)
-    each_round, longest = stage.each_round(workers), stage.longest_row(prepared, tokens)
+def make_schedule(
+    options: TrainOptions, tokens: Ints, longest: int, each_round: Round, default_epochs: int, context: StageContext
+) -> Schedule:
+    workers, seed = context.task.workers, context.task.seed
     if (max_steps := options.get("max_steps", -1)) > 0:
         rounds = math.ceil(max_steps / each_round.steps)
     else:
-        epochs = options.get("num_train_epochs", stage.default_epochs)
+        epochs = options.get("num_train_epochs", default_epochs)
         rounds = math.ceil(round(epochs * len(tokens) / each_round.rows, 9))
     rounds = max(1, rounds)
     seed = options.get("data_seed", options.get("seed", seed))

@@ -22,11 +22,12 @@ from raytune_ft.core.masking import PLACEHOLDER, masked
 from raytune_ft.core.secrets import leaves, without_secrets
 from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.folder import FORMAT, check_format
+from raytune_ft.stage.records import StageResult
 from raytune_ft.training.stage import TrainingStage
 from raytune_ft.training.tracker_runs import RUNS, Ending, Point, RunFacts, TrackerRun
 
 logger = logging.getLogger(__name__)
-Fit = Callable[[TrainingStage, StageContext], dict[str, Any]]
+Fit = Callable[[TrainingStage, StageContext], StageResult]
 _SECONDS_BETWEEN = 2
 _SECRET_NAME = re.compile(r"secret|password|credential|authorization|api.?key|(\b|_)token$", re.IGNORECASE)
 
@@ -76,7 +77,7 @@ def tracked(fit: Fit) -> Fit:
     """Opens the trackers before any weights are loaded. `fit` reports `total_steps` once it has rewound the logs."""
 
     @wraps(fit)
-    def fit_and_track(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
+    def fit_and_track(stage: TrainingStage, context: StageContext) -> StageResult:
         names = [name for name in asked_for(stage) if name in RUNS]
         if context.rank != 0 or not names:
             return fit(stage, context)
@@ -88,7 +89,7 @@ def tracked(fit: Fit) -> Fit:
         except BaseException as error:
             follower.finish("interrupted" if isinstance(error, Interrupted) else "failed")
             raise
-        return record | {"warnings": [*record["warnings"], *follower.finish("done")]}
+        return record.model_copy(update={"warnings": [*record.warnings, *follower.finish("done")]})
 
     return fit_and_track
 
