@@ -147,5 +147,5 @@ def test_a_missing_score_is_its_groups_mean_and_not_zero(job):
     expected = torch.tensor([[[5, 0], [4, 0], [6, 1]], [[5, 1], [5, 0], [none, none]]])
     torch.testing.assert_close(filled, expected, equal_nan=True)
     [step] = read_rows(run_here(job({"some": "mine.py:some", "flat": "mine.py:flat"}, steps=1))["it"].metrics)
-    figures = ["reward", "reward_std", "rewards/some/mean", "rewards/some/std", "rewards/some/missing_share"]
-    assert [step[name] for name in figures] == pytest.approx([7, math.sqrt(8 / 3), 7, 2, 0.25])
+    names = ["reward", "reward_std", "rewards/some/mean", "rewards/some/std", "rewards/some/missing_share"]
+    assert [step[name] for name in names] == pytest.approx([7, math.sqrt(8 / 3), 7, 2, 0.25])

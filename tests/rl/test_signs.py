@@ -1,4 +1,4 @@
-"""The figures and warnings that say whether GRPO is learning."""
+"""The metrics and warnings that say whether GRPO is learning."""
 
 import math
 
@@ -14,7 +14,7 @@ NONE = math.nan
 SCORES = [[[1, 0], [0, 0]], [[0, 2], [4, 5]], [[2, 0], [0, 1]]]
 
 
-def figures(scores, scale="none", each_alone=False):
+def metrics(scores, scale="none", each_alone=False):
     return signal_metrics(torch.tensor(scores).float(), torch.tensor([1.0, 2.0]), ["a", "b"], scale, each_alone)
 
 
@@ -28,7 +28,7 @@ def figures(scores, scale="none", each_alone=False):
     ],
 )
 def test_a_rewards_share_of_the_advantage(scale, each_alone, share_of_a, silent):
-    assert figures(SCORES, scale, each_alone) == pytest.approx(
+    assert metrics(SCORES, scale, each_alone) == pytest.approx(
         {
             "rewards/a/advantage_share": share_of_a,
             "rewards/b/advantage_share": 1 - share_of_a,
@@ -39,9 +39,9 @@ def test_a_rewards_share_of_the_advantage(scale, each_alone, share_of_a, silent)
 
 
 def test_a_reward_that_does_not_apply_counts_as_in_trl():
-    found = figures([[[1, NONE], [0, 1], [NONE, NONE]]], "group")
+    found = metrics([[[1, NONE], [0, 1], [NONE, NONE]]], "group")
     assert found["rewards/a/advantage_share"] == pytest.approx(1 / 3)
-    assert figures([[[1, 1], [NONE, NONE]]], "group") == {"no_signal_share": 1}
+    assert metrics([[[1, 1], [NONE, NONE]]], "group") == {"no_signal_share": 1}
 
 
 def warned(steps, evaluations=(), rounds=100):
