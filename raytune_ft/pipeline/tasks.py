@@ -6,6 +6,8 @@ from dataclasses import replace
 from raytune_ft.config.job import JOB_MODEL, Job
 from raytune_ft.core import commits, plugins
 from raytune_ft.core.digests import digest_of
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import read_rows
 from raytune_ft.core.secrets import without_secrets
 from raytune_ft.core.settings import nested_values
 from raytune_ft.models import identity
@@ -15,6 +17,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.time_limits import continued
 from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.folder import FORMAT
+from raytune_ft.training.stage import TrainingStage
 
 _KEY_LENGTH = 16
 _KEY_VERSION = 2  # raise it when the same settings come to give another result
@@ -53,10 +56,29 @@ def plan_tasks(job: Job, store: RunStore, formats: Mapping[str, int] | None = No
             plug_ins=plugins.Parcel.of(value for value in nested_values(stage) if isinstance(value, str)),
         )
         tasks[name] = continued(tasks[name], stage, store)
+        if isinstance(stage, TrainingStage) and (lost := _lost_best(stage, tasks[name])):
+            raise InputError(
+                f"{job.where(('stages', name, 'keep_best'))}: stage {name} was finished without keep_best, so its best "
+                f"model ({lost}) was not kept. Write `keep_best: false` to go on with its last model, or delete "
+                f"{store.shown(tasks[name].folder.path)} to train it again"
+            )
     return {
         name: replace(task, commits=dict(commits.known), earlier_prompts=earlier_prompts(job, tasks, name))
         for name, task in tasks.items()
     }
+
+
+def _lost_best(stage: TrainingStage, task: StageTask) -> str | None:
+    """`keep_best` is outside the key, so turning it on doesn't make a finished stage run again."""
+    if not stage.keep_best or (task.format == 1 and type(stage).model_fields["keep_best"].default):
+        return None  # such a stage may be older than the setting
+    if (result := task.folder.result(require_files=False)) is None or result.best:
+        return None
+    best, lost = stage.selection_metric(result.metrics), None
+    for row in read_rows(task.folder.evaluations):
+        if row["step"] and best and (earlier := stage.selection_metric(row)) and earlier.beats(best):
+            best, lost = earlier, f"step {row['step']}, {earlier.metric} {earlier.value:.4g}"
+    return lost
 
 
 def _key(stage: Stage, job: Job, start_key: str) -> str:

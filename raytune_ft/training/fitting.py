@@ -28,6 +28,7 @@ from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.sharding import shard
 from raytune_ft.training.stage import TrainerParts, TrainingStage
 from raytune_ft.training.starting_model import adapters_kept_exact, starting_model
+from raytune_ft.training.synced_reference import SyncedReference
 from raytune_ft.training.trackers import tracked
 
 
@@ -77,6 +78,8 @@ def fit(stage: TrainingStage, context: StageContext) -> StageResult:
     monitor = Monitor(stage, schedule, context, held_out.during, on_logged)
     trainer.remove_callback(PrinterCallback)
     trainer.callback_handler.callbacks.insert(1, monitor)  # ahead of trackers, which then get its metrics too
+    if stage.train.get("sync_ref_model"):
+        trainer.callback_handler.callbacks.insert(1, SyncedReference(trainer, checkpoint))
     context.stop_if_requested()
     context.report(phase="training")
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))

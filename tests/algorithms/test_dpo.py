@@ -1,12 +1,15 @@
 import math
+import shutil
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import read_json, write_json
 from raytune_ft.evaluation.pairs import dpo_terms
 from raytune_ft.training.starting_model import adapters_kept_exact
-from tests.algorithms.recipes import scored, stage_of, trained
+from tests.algorithms.recipes import job_of, scored, stage_of, trained
 from tests.jobs import logged, run_here, write_job
 from tests.tiny import tiny_model
 
@@ -53,6 +56,27 @@ def test_the_held_out_loss_is_the_one_that_trl_trains_on(tmp_path, tiny_llama, p
     )
     assert logged(three, "loss")[2] < 0.9 * logged(three, "loss")[0]
     assert logged(three, "loss")[2] == pytest.approx(scored(two, tmp_path / "dpo.jsonl")["loss"], abs=1e-4)
+
+
+def test_a_synced_reference_is_resumed_or_the_resume_is_refused(tmp_path, tiny_llama):
+    train = {"max_steps": 4, "save_steps": 2, "sync_ref_model": True, "ref_model_sync_steps": 1, "learning_rate": 1e-3}
+    job = job_of(tmp_path, tiny_llama, "dpo", lora=None, validation=None, train=train)
+    folder = run_here(job)["it"]
+    unbroken, halfway = logged(folder, "loss"), folder.checkpoints / "checkpoint-2"
+
+    def resume_from_halfway():
+        (folder.path / "result.json").unlink()
+        shutil.rmtree(folder.checkpoints / "checkpoint-4")
+        run_here(job)
+
+    resume_from_halfway()
+    assert (folder.progress().resumed_from, logged(folder, "loss")) == (2, unbroken)
+    (halfway / "reference_model.pt").unlink()
+    manifest = read_json(halfway / "manifest.json")
+    del manifest["files"]["reference_model.pt"]
+    write_json(halfway / "manifest.json", manifest)
+    with pytest.raises(InputError, match=rf"resume from step 2.*delete stages/{folder.path.name}/checkpoints in"):
+        resume_from_halfway()
 
 
 def test_an_adapter_and_its_reference_survive_a_cast_to_bf16():

@@ -14,7 +14,7 @@ from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
 from raytune_ft.stage.model_settings import ModelSpec
 from tests.algorithms.recipes import checked, job_of, scored, stage_of, trained
-from tests.jobs import logged, run_here, write_job
+from tests.jobs import logged, run_here, write_job, write_rows
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 
 
@@ -127,6 +127,17 @@ def test_a_stage_that_reaches_its_time_limit_is_done_and_says_so(tmp_path, tiny_
     folder = trained(tmp_path, tiny_llama, "mcq", train={"max_steps": 50, "max_minutes": 1e-9})
     assert folder.result()["warnings"] == ["it ended at its time limit, after 1 of 50 steps"]
     assert [row["step"] for row in read_rows(folder.evaluations)] == [0, 1]
+
+
+def test_keep_best_is_refused_for_a_finished_stage_only_where_a_better_model_was_lost(tmp_path, tiny_llama):
+    job, on = job_of(tmp_path, tiny_llama, "sft"), "stages.it.keep_best=true"
+    folder = run_here(job)["it"]
+    assert run_here(job, on)["it"] == folder  # its last model is its best
+    start, middle, end = read_rows(folder.evaluations)
+    write_rows(folder.evaluations, [start, middle | {"eval.loss": 0.5}, end])
+    with pytest.raises(InputError, match=r"keep_best=true.*\(step 2, loss 0.5\) was not kept.*`keep_best: false`"):
+        run_here(job, on)
+    assert run_here(job)["it"] == folder
 
 
 def test_a_saved_model_records_its_origin_and_the_log_what_a_step_cost(tmp_path, tiny_llama):
