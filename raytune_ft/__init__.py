@@ -3,15 +3,20 @@
 from typing import TYPE_CHECKING, Any
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.envs.interface import Environment, Turn
+from raytune_ft.envs.interface import Environment, EnvOptions, Replay, Turn
+from raytune_ft.rewards.base import Group, Reward
 from raytune_ft.stage.base import Stage, StageContext
 
 if TYPE_CHECKING:
     from raytune_ft.speed.checks import FastPath
 
 __all__ = [
+    "EnvOptions",
     "Environment",
+    "Group",
     "InputError",
+    "Replay",
+    "Reward",
     "RunError",
     "Stage",
     "StageContext",

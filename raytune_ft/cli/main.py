@@ -5,18 +5,44 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from raytune_ft.cli import export, jobs, models, project, report, rewards, rover, submit
+from raytune_ft.cli import export, jobs, models, play, project, report, rewards, submit
 from raytune_ft.cli.output import err, say
+from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted, RunError
 from raytune_ft.core.masking import masked
+from raytune_ft.core.registry import Registry, entries
 
 # TRL imports the trackers wherever they are installed, used or not.
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
+
+class _WithPlugIns(TyperGroup):
+    """Lists the commands that packages register, and imports only the one that is run."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._registered = {entry.name: entry for entry in entries("commands") if entry.name not in self.commands}
+        for name, entry in self._registered.items():
+            self.add_command(TyperCommand(name, help=plugins.summary(entry.target) or f"From {entry.package}."))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (name := args[0]) in self._registered:
+            thing, holder = Registry("commands", {})[name], typer.Typer(add_completion=False)
+            if isinstance(thing, typer.Typer):
+                holder.add_typer(thing, name=name)
+            else:
+                holder.command(name)(thing)
+            self.commands[name] = typer.main.get_group(holder).commands[name]
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
+    cls=_WithPlugIns,
     help="Fine-tune a language model on Ray, from one job file.",
     no_args_is_help=True,
     add_completion=False,
@@ -31,12 +57,12 @@ app.command()(jobs.status)
 app.command()(report.report)
 app.command("eval")(models.evaluate)
 app.command()(models.generate)
+app.command()(play.play)
 app.command()(export.export)
 app.command()(project.clean)
 app.command()(project.doctor)
 app.command()(project.schema)
 app.add_typer(rewards.app, name="rewards")
-app.add_typer(rover.app, name="rover")
 
 
 def main() -> None:

@@ -81,7 +81,10 @@ def evaluate(
     else:
         chosen = {"use": env} | ({"url": url} if url else {})
         limits = {"episodes": episodes} | ({"max_answer_tokens": max_tokens} if max_tokens else {})
-        asked = episodes_as_trained(trained, "--env", chosen, settings or [], limits, all_tasks=env == "rover")
+        from raytune_ft.envs.settings import declared
+
+        every = bool(declared(env, "tasks"))
+        asked = episodes_as_trained(trained, "--env", chosen, settings or [], limits, all_tasks=every)
         result = _in_env(partial(answering, model, endpoint, llama_cpp, trust_remote_code), asked)
     (print_json if as_json else show_metrics if env is None else show_episodes)(result)
 

@@ -1,5 +1,6 @@
 """The commands around a job: starting one, editing it, examining the machine and tidying up."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -55,7 +56,11 @@ def _init_starters(folder: Path) -> None:
         say(out, "kept", "yellow", f"{len(files) - len(written)} of the {len(files)} files, which were there already")
     _say_next(
         *([] if folder.resolve() == Path.cwd() else [(["cd", _as_argument(folder)], "")]),
-        (["raytune-ft", "run", "jobs/rover.yaml"], "teaches a small model to drive, on a CPU"),
+        *(
+            (["raytune-ft", "run", place.as_posix()], found[1].decode())
+            for place, content in files.items()
+            if (found := re.search(rb"(?m)^# Start here: it (.+?)\.", content))
+        ),
         (["raytune-ft", "init", "--data", "FILE", "--model", "NAME"], "writes a job for your own rows"),
     )
 

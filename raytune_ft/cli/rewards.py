@@ -24,10 +24,10 @@ app = typer.Typer(help="Try rewards out, without training.", no_args_is_help=Tru
 
 @app.command()
 def score(
-    name: Annotated[str, typer.Argument(help="A built-in reward, or file.py:function.")],
+    name: Annotated[str, typer.Argument(help="A reward's name, or file.py:function.")],
     file: Annotated[str, typer.Argument(help="Rows with a `completion`, and the columns that the reward reads.")],
     options: Annotated[list[str] | None, typer.Argument(help="The reward's options, as name=value.")] = None,
-    env: Annotated[str | None, typer.Option(help="The environment of the rows' `state`; rover by default.")] = None,
+    env: Annotated[str | None, typer.Option(help="That of the rows' `state`; the demo's by default.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the environment.")
     ] = None,
@@ -37,13 +37,14 @@ def score(
     from raytune_ft.config.document import parse_arguments
     from raytune_ft.data.rows import read_rows
     from raytune_ft.data.sources import as_sources
-    from raytune_ft.envs.settings import EnvSpec
+    from raytune_ft.envs.settings import EnvSpec, default_environment
     from raytune_ft.rewards.service import Scorers, as_text, row_checker, score_groups
     from raytune_ft.rewards.settings import RewardSpec
 
     rewards = {name: parse_arguments(RewardSpec, "the reward", {"use": name}, options or ())}
-    has_env = env or settings or rewards[name].needs_env
-    environment = parse_arguments(EnvSpec, "--env", {"use": env or "rover"}, settings or ()) if has_env else None
+    environment = None
+    if env or settings or rewards[name].needs_env:
+        environment = parse_arguments(EnvSpec, "--env", {"use": env or default_environment()}, settings or ())
     with _prints_to_stderr():
         check, rows = row_checker(rewards, environment), []
         for row in read_rows(as_sources(file)):

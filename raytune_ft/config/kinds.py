@@ -1,6 +1,5 @@
 """From a stage's `kind` to its class."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +7,17 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.registry import Registry, is_users
 from raytune_ft.core.secrets import leaves, require_set, revealed
 from raytune_ft.core.settings import error_at
 from raytune_ft.stage.base import Stage, StageContext
 
 KINDS = ("cpt", "sft", "mcq", "grpo", "dpo", "orpo", "export")
+_BUILT_IN = {
+    kind: f"raytune_ft.{'export.stage' if kind == 'export' else f'algorithms.{kind}'}:{kind.capitalize()}Stage"
+    for kind in KINDS
+}
+STAGES = Registry("stages", _BUILT_IN)
 
 
 def parse_stage(given: Any, folder: Path | None = None) -> Stage:
@@ -20,7 +25,7 @@ def parse_stage(given: Any, folder: Path | None = None) -> Stage:
     if isinstance(given, Stage):
         return given
     if not isinstance(given, dict) or not isinstance(kind := given.get("kind"), str):
-        raise ValueError(f"a stage needs a `kind`, one of: {', '.join(KINDS)}")
+        raise ValueError(f"a stage needs a `kind`, one of: {', '.join(STAGES)}")
     try:
         if plugins.is_plugin(kind):
             kind = plugins.resolve(kind, folder or Path.cwd())
@@ -28,21 +33,26 @@ def parse_stage(given: Any, folder: Path | None = None) -> Stage:
     except (ValueError, InputError) as error:
         raise error_at("kind", str(error)) from None
     given = given | {"kind": kind}
-    if plugins.is_plugin(kind) and any(isinstance(leaf, str) and "${env:" in leaf for _, leaf in leaves(given)):
+    if is_users(kind) and any(isinstance(leaf, str) and "${env:" in leaf for _, leaf in leaves(given)):
         stage_class, given = _keeping_references(stage_class, given), revealed(given)
     return stage_class.model_validate(given, context={"folder": folder})
 
 
 def class_of(kind: str) -> type[Stage]:
-    if kind in KINDS:
-        module = "export.stage" if kind == "export" else f"algorithms.{kind}"
-        return getattr(importlib.import_module(f"raytune_ft.{module}"), f"{kind.capitalize()}Stage")
-    if not plugins.is_plugin(kind):
-        raise ValueError(f"unknown kind '{kind}'; {did_you_mean(kind, KINDS)}")
-    found = plugins.load(kind)
+    if not plugins.is_plugin(kind) and kind not in STAGES:
+        raise ValueError(f"unknown kind '{kind}'; {did_you_mean(kind, STAGES)}")
+    entry = STAGES.entry(kind)
+    found = entry.load() if entry else plugins.load(_BUILT_IN.get(kind, kind))
     if not (isinstance(found, type) and issubclass(found, Stage)):
         raise ValueError(f"{kind} is not a subclass of raytune_ft.Stage")
     return found
+
+
+def fingerprint(kind: str) -> str:
+    """What stands for the kind in a stage's key: a file's code, or a name with a third party's version."""
+    if plugins.is_plugin(kind):
+        return plugins.fingerprint(kind)
+    return " ".join(filter(None, (kind, STAGES.version(kind))))
 
 
 def _keeping_references(stage_class: type[Stage], written: dict[str, Any]) -> type[Stage]:

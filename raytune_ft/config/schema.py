@@ -3,17 +3,18 @@
 Pydantic gives the long forms. What the validators accept beside them is added here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from raytune_ft.config.job import Job
-from raytune_ft.config.kinds import KINDS, class_of
+from raytune_ft.config.kinds import STAGES, class_of
 from raytune_ft.core.settings import Settings
-from raytune_ft.envs import settings as envs
+from raytune_ft.envs.options import Choice
+from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.export.gguf.kinds import Kind as GgufKind
-from raytune_ft.rewards import settings as rewards
+from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.training import options
 from raytune_ft.training.stage import TrainingStage
 from raytune_ft.training.trl_names import accepted
@@ -71,8 +72,9 @@ class _Generator(GenerateJsonSchema):
 
 
 def job_schema() -> Schema:
-    stages = {kind: class_of(kind) for kind in KINDS}
-    models: list[type[Settings]] = [Job, *stages.values(), *envs.OPTIONS.values(), *rewards.BUILT_IN.values()]
+    stages = {kind: class_of(kind) for kind in STAGES.loadable()}
+    choices = {spec: _declared_options(spec) for spec in (EnvSpec, RewardSpec)}
+    models: list[type[Settings]] = [Job, *stages.values(), *(each for own in choices.values() for each in own.values())]
     places, made = models_json_schema(
         [(model, "validation") for model in models], ref_template=_PLACE + "{model}", schema_generator=_Generator
     )
@@ -85,8 +87,9 @@ def job_schema() -> Schema:
         known[name]["type"] = ["string", "object"]
     for (name, key), other in _OTHER_SPELLINGS.items():
         known[name]["properties"][key] = {"anyOf": [known[name]["properties"][key], other]}
-    for name, built_in in (("EnvSpec", envs.OPTIONS), ("RewardSpec", rewards.BUILT_IN)):
-        known[name] = _choice(known[name]["properties"], {use: of(model) for use, model in built_in.items()})
+    for spec, declared in choices.items():
+        own = known[spec.__name__]["properties"]
+        known[spec.__name__] = _choice(own, spec.registry, {use: of(model) for use, model in declared.items()})
     for stage in stages.values():
         if issubclass(stage, TrainingStage):
             known[stage.config_name] = _train(known["TrainOptions"]["properties"], stage.config_name)
@@ -94,7 +97,7 @@ def job_schema() -> Schema:
     known["Stage"] = {
         "type": "object",
         "required": ["kind"],
-        "properties": {"kind": _built_in_or_own(stages)},
+        "properties": {"kind": _registered_or_file(STAGES)},
         "allOf": [_where("kind", kind, places[stage, "validation"]) for kind, stage in stages.items()],
     }
     for schema in known.values():
@@ -146,20 +149,24 @@ def _of_kinds(kinds: list[str]) -> Schema:
     return {"type": sorted({_JSON_TYPES[kind] for kind in (*kinds, *one_for_a_list)})} if kinds else {}
 
 
-def _choice(own: Schema, built_in: Mapping[str, Schema]) -> Schema:
-    """`NAME`, or `{use: NAME, ...options}`. A plug-in's options are its own affair."""
-    for schema in built_in.values():
+def _declared_options(spec: type[Choice]) -> dict[str, type[Settings]]:
+    return {use: found for use, thing in spec.registry.loadable().items() if (found := spec.options_class(thing))}
+
+
+def _choice(own: Schema, names: Iterable[str], declared: Mapping[str, Schema]) -> Schema:
+    """`NAME`, or `{use: NAME, ...options}`, with any options where none are declared."""
+    for schema in declared.values():
         schema["properties"] |= own
-    name = _built_in_or_own(built_in)
+    name = _registered_or_file(names)
     return {
         "type": ["string", "object"],
         "required": ["use"],
         "properties": own | {"use": name},
-        "allOf": [{"if": _TEXT, "then": name}, *(_where("use", use, schema) for use, schema in built_in.items())],
+        "allOf": [{"if": _TEXT, "then": name}, *(_where("use", use, schema) for use, schema in declared.items())],
     }
 
 
-def _built_in_or_own(names: Mapping[str, Any]) -> Schema:
+def _registered_or_file(names: Iterable[str]) -> Schema:
     return {"anyOf": [{"enum": list(names)}, {"type": "string", "pattern": r".:\w+$"}]}
 
 

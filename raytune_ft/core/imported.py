@@ -27,12 +27,12 @@ def source_files(file: Path, module: str | None = None) -> dict[str, bytes]:
 
 @lru_cache(maxsize=256)
 def without_comments(source: bytes) -> str:
-    tree = _parsed(source)
+    tree = parsed(source)
     return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace") if tree else source).hexdigest()
 
 
 @lru_cache(maxsize=256)
-def _parsed(source: bytes) -> ast.Module | None:
+def parsed(source: bytes) -> ast.Module | None:
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError):  # reported when it is imported
@@ -41,7 +41,7 @@ def _parsed(source: bytes) -> ast.Module | None:
 
 @lru_cache(maxsize=256)
 def _imports(source: bytes, package: tuple[str, ...]) -> list[list[str]]:
-    tree, names = _parsed(source), []
+    tree, names = parsed(source), []
     for node in ast.walk(tree) if tree else ():
         match node:
             case ast.Import():

@@ -1,5 +1,6 @@
 """Users' own stages, rewards and environments, named as `my_module:thing` or `path/to/file.py:thing`."""
 
+import ast
 import importlib
 import importlib.machinery
 import importlib.util
@@ -15,7 +16,7 @@ from typing import Any, ClassVar
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.files import cache_folder, whole_file
-from raytune_ft.core.imported import source_files, without_comments
+from raytune_ft.core.imported import parsed, source_files, without_comments
 from raytune_ft.core.working_dir import on_this_node, working_dir_of
 
 
@@ -109,6 +110,12 @@ def fingerprint(name: str) -> str:
         return digest_of([where, thing])
     files = source_files(file, module=None if where.endswith(".py") else where)
     return digest_of([list(map(without_comments, files.values())), thing])
+
+
+def summary(name: str) -> str | None:
+    """The first line of its module's docstring, read without running it."""
+    tree = parsed(file.read_bytes()) if (file := file_of(name)) and file.suffix == ".py" else None
+    return ((ast.get_docstring(tree) or "").partition("\n")[0] or None) if tree else None
 
 
 def load(name: str) -> Any:

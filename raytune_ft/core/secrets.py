@@ -9,6 +9,7 @@ from typing import Any
 from raytune_ft.core.credentials import holds_credentials, is_credential, swap_in_urls
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import PLACEHOLDER, VARIABLE_PREFIX, mask_variable
+from raytune_ft.core.registry import is_users
 
 Keys = tuple[str, ...]
 Change = Callable[[Any, Keys], Any]
@@ -108,7 +109,8 @@ def _leads_to_option(value: Any, keys: Keys) -> bool:
         if not isinstance(value, dict):
             return False
         use = value.get("use", value.get("kind"))
-        if isinstance(use, str) and key not in ("use", "kind", "from") and (":" in use or key in _FOR_AN_ENVIRONMENT):
+        is_for_user = isinstance(use, str) and (key in _FOR_AN_ENVIRONMENT or is_users(use))
+        if is_for_user and key not in ("use", "kind", "from"):
             return True
         value = value.get(key)
     return False

@@ -1,1 +1,1 @@
-"""The environment interface, the built-in rover, and adapters to other libraries."""
+"""The environment interface, episodes, and adapters to other libraries."""

@@ -2,22 +2,27 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import cycle
 from numbers import Real
 from random import Random
 from typing import Any, NotRequired, Self
 
+from pydantic import ValidationError
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
+from raytune_ft.core.registry import is_users
 from raytune_ft.core.secrets import resolved
-from raytune_ft.envs.interface import Messages, Turn
+from raytune_ft.envs.adapters.gymnasium_env import Gymnasium
+from raytune_ft.envs.interface import Messages, Replay, Turn
+from raytune_ft.envs.options import validated
 from raytune_ft.envs.replays import NotReproducible, Witness, prompt_digest
-from raytune_ft.envs.settings import BUILT_IN, EnvSpec
+from raytune_ft.envs.settings import EnvSpec
 
 MAX_EPISODE_STEPS = 10_000
 _TRIAL_SEEDS = (0, 3, 6)
@@ -44,6 +49,8 @@ class Description:
     drivers: list[str]
     expert: str | None
     lazy_answers: dict[str, str]
+    draws: bool
+    all_tasks: list[str]  # also those that the job leaves out
 
     def choose_driver(self, name: str | None) -> str | None:
         if name is not None and name not in self.drivers:
@@ -73,10 +80,11 @@ def _description(spec: EnvSpec) -> Description:
         for task in spec.tasks or ():
             if task not in known:
                 raise InputError(f"{spec.use} has no task '{task}'; {did_you_mean(task, known)}")
-        if spec.use == "gymnasium":
+        if isinstance(environment, Gymnasium):
             environment.open(known[0])  # its actions are known only then
         drivers, lazy_answers = getattr(environment, "drivers", ()), getattr(environment, "lazy_answers", {})
-        return Description(spec.tasks or known, list(drivers), _expert(environment), dict(lazy_answers))
+        draws = callable(getattr(environment, "draw", None))
+        return Description(spec.tasks or known, list(drivers), _expert(environment), dict(lazy_answers), draws, known)
     finally:
         getattr(environment, "close", lambda: None)()
 
@@ -156,6 +164,16 @@ class Episode:
         answer = self._call("stray", rng) if hasattr(self._environment, "stray") else None
         return None if answer is None else self._text("stray", answer)
 
+    def snapshot(self) -> Any:
+        return deepcopy(self._call("snapshot")) if hasattr(self._environment, "snapshot") else None
+
+    def draw(self, axes: Any, replays: list[Replay], colours: dict[str, str]) -> None:
+        self._call("draw", axes, replays, colours)
+
+    def caption(self, replay: Replay) -> str | None:
+        caption = self._call("caption", replay) if hasattr(self._environment, "caption") else None
+        return None if caption is None else self._text("caption", caption)
+
     def close(self) -> None:
         if hasattr(self._environment, "close"):
             self._call("close")
@@ -201,23 +219,44 @@ class Episode:
         return turn
 
 
+def replay(spec: EnvSpec, record: Mapping[str, Any]) -> Replay | None:
+    """None where the environment no longer gives the score on record, since a picture would then be false."""
+    with Episode(spec, record["task"], record["seed"]) as episode:
+        turns, snapshots = [episode.turn], [episode.snapshot()]
+        for answer in record["answers"]:
+            if episode.turn.done:
+                return None
+            turns.append(episode.step(answer))
+            snapshots.append(episode.snapshot())
+        while not episode.turn.done:
+            episode.step("")
+    if not math.isclose(episode.score, record["score"], abs_tol=1e-6):
+        return None
+    return Replay(episode.task, episode.seed, record["answers"], turns, snapshots, episode.score, record["cut_short"])
+
+
 def _expert(environment: Any) -> str | None:
     return getattr(environment, "expert", None) or next(iter(getattr(environment, "drivers", ())), None)
 
 
 def _make(spec: EnvSpec) -> Any:
-    options = spec.options
-    if spec.use in BUILT_IN:
-        options |= resolved({name: options[name] for name in ("url", "arguments") if name in options})
-        if url := options.get("url"):
-            options["url"] = url.rstrip("/")
-        return BUILT_IN[spec.use](**options)
-    maker = plugins.load(spec.use)
+    maker, options = spec.load(), spec.options
+    arguments = []
     try:
-        inspect.signature(maker).bind(**options)
+        if declared := spec.options_class(maker):
+            if not is_users(spec.use):
+                options |= resolved({name: options[name] for name in ("url", "arguments") if name in options})
+            arguments, options = [validated(declared, options)], {}
+        else:
+            inspect.signature(maker).bind(**options)
+    except ValidationError as error:
+        problems = "; ".join(" ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
+        raise InputError(f"{spec.use} can't be made with the options given: {problems}") from None
     except TypeError as error:
         raise InputError(f"{spec.use} can't be made with the options given: {error}") from error
     try:
-        return maker(**options)
+        return maker(*arguments, **options)
+    except (InputError, RunError):
+        raise
     except Exception as error:
         raise InputError(f"{spec.use} could not be made: {plugins.describe_failure(error)}") from error

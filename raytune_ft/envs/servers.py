@@ -1,11 +1,12 @@
 """What the clients of environments on a server share: the address, the connection and bounded retries."""
 
 import os
-import time
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
+
+import tenacity
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.network import is_loopback
@@ -36,23 +37,36 @@ def server_url(url: str) -> str:
 
 
 def retrying(attempt: Callable[[], Result], server: str, retries: int) -> Result:
-    failures = 0
-    while True:
-        try:
-            return attempt()
-        except WorthRetrying as error:
-            if failures == retries:
-                often = f"{failures + 1} times in a row " if failures else ""
-                raise RunError(
-                    f"{server} failed {often}({error}); check that it is running, or raise the environment's "
-                    "timeout or retries"
-                ) from error
-        time.sleep(min(FIRST_PAUSE_SECONDS * 2**failures, _LONGEST_PAUSE_SECONDS))
-        failures += 1
+    pauses = tenacity.wait_exponential(FIRST_PAUSE_SECONDS, max=_LONGEST_PAUSE_SECONDS)
+    again, limit = tenacity.retry_if_exception_type(WorthRetrying), tenacity.stop_after_attempt(retries + 1)
+    try:
+        return tenacity.Retrying(stop=limit, wait=pauses, retry=again, reraise=True)(attempt)
+    except WorthRetrying as error:
+        often = f"{retries + 1} times in a row " if retries else ""
+        raise RunError(
+            f"{server} failed {often}({error}); check that it is running, or raise the environment's timeout or retries"
+        ) from error
+
+
+def request(url: str, timeout: float, method: str, route: str, **parts: Any) -> "httpx.Response":
+    """Raises WorthRetrying where the server is unreachable, broken or busy."""
+    import httpx
+
+    try:
+        reply = _client(url, timeout).request(method, route, **parts)
+    except httpx.RequestError as error:
+        raise WorthRetrying(f"{method} {route}: {type(error).__name__}: {error}") from error
+    if reply.is_server_error or reply.status_code == httpx.codes.TOO_MANY_REQUESTS:
+        raise WorthRetrying(f"{method} {route}: {quoted(reply)}")
+    return reply
+
+
+def quoted(reply: "httpx.Response") -> str:
+    return f"status {reply.status_code}, {reply.text!r:.200}"
 
 
 @cache
-def http_client(url: str, timeout: float) -> "httpx.Client":
+def _client(url: str, timeout: float) -> "httpx.Client":
     """One per server and process, so that episodes share its connections. No proxy can reach our loopback."""
     import httpx
 

@@ -1,69 +1,76 @@
 """An environment in a job file: which one, as a source of rows, and as an evaluation."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, PositiveInt, ValidationInfo, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of
-from raytune_ft.core.errors import did_you_mean
+from raytune_ft.core.errors import InputError, did_you_mean
+from raytune_ft.core.registry import PACKAGE, Registry, entries
 from raytune_ft.core.settings import Settings, error_at
-from raytune_ft.envs.adapters.gymnasium_env import Gymnasium, GymnasiumOptions
-from raytune_ft.envs.adapters.openenv_env import OpenEnv, OpenEnvOptions
+from raytune_ft.envs.adapters.gymnasium_env import Gymnasium
+from raytune_ft.envs.adapters.openenv_env import OpenEnv
+from raytune_ft.envs.interface import EnvOptions
 from raytune_ft.envs.options import Choice
-from raytune_ft.envs.rover.environment import Rover
-from raytune_ft.envs.rover.options import RoverOptions
 
-BUILT_IN = {"rover": Rover, "gymnasium": Gymnasium, "openenv": OpenEnv}
-OPTIONS: dict[str, type[Settings]] = {"rover": RoverOptions, "gymnasium": GymnasiumOptions, "openenv": OpenEnvOptions}
+ENVIRONMENTS = Registry("environments", {"gymnasium": Gymnasium, "openenv": OpenEnv})
 ANSWER_TOKENS = 80
-_ADAPTED = ("gymnasium", "openenv")
-_ONLY_HOW_IT_RUNS = {"timeout", "retries", "concurrency", "keep_open"}
+
+
+def default_environment() -> str:
+    """For rewards that are tried without one: the first that this package's own recipes register."""
+    for entry in entries("environments"):
+        if not entry.is_third_party:
+            return entry.name
+    raise InputError(f"no environment is named, and this copy of {PACKAGE} has no entry points; install it again")
+
+
+def declared(use: str, what: str) -> list[str]:
+    """The `tasks` or `drivers` of a registered environment, where its class lists them."""
+    names = getattr(ENVIRONMENTS.get(use), what, None)
+    return list(names) if isinstance(names, list | tuple) else []
 
 
 class EnvSpec(Choice):
+    registry: ClassVar[Registry] = ENVIRONMENTS
+
     tasks: list[str] | None = Field(None, min_length=1)  # all of them if left out
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_options(cls, given: Any, info: ValidationInfo) -> Any:
-        return cls._complete(given, OPTIONS, info)
+    @staticmethod
+    def options_class(thing: Any) -> type[EnvOptions] | None:
+        options = getattr(thing, "Options", None)
+        return options if isinstance(options, type) and issubclass(options, EnvOptions) else None
 
     @model_validator(mode="after")
     def _tasks_exist(self) -> Self:
+        known = declared(self.use, "tasks")
         for task in self.tasks or ():
-            if self.use == "rover" and task not in Rover.tasks:
-                raise error_at("tasks", f"rover has no task '{task}'; {did_you_mean(task, Rover.tasks)}")
-        if self.use in _ADAPTED and bool(self.tasks) != bool(self.options["task_argument"]):
-            message = "tasks and task_argument go together: each task's name is passed as that argument"
-            raise error_at("tasks" if self.tasks else "task_argument", message)
+            if known and task not in known:
+                raise error_at("tasks", f"{self.use} has no task '{task}'; {did_you_mean(task, known)}")
+        self._traits.check_tasks(self.tasks)
         if self.tasks and len(set(self.tasks)) < len(self.tasks):
             raise error_at("tasks", "a task is listed twice")
         return self
 
     @property
+    def _traits(self) -> EnvOptions:
+        return self.checked or EnvOptions()
+
+    @property
     def concurrency(self) -> int:
-        """How many episodes are worth playing at once in one process."""
-        return self.options["concurrency"] if self.use in BUILT_IN and self.options.get("url") else 1
+        return self._traits.episodes_at_once()
 
     @property
     def name(self) -> str:
-        """For messages."""
-        if self.use == "gymnasium":
-            return f"Gymnasium's {self.options['id']}"
-        if self.use in BUILT_IN and (url := self.options["url"]):
-            return f"the {'OpenEnv' if self.use == 'openenv' else self.use} server at {url}"
-        return self.use
+        return self._traits.label() or self.use
 
     @property
     def is_known_to_replay(self) -> bool:
-        """Any other is watched for turns that differ in the same state."""
-        return self.use == "rover" and not self.options["url"]
+        return self._traits.is_known_to_replay()
 
     def fingerprint(self) -> str:
-        adapter = self.use in _ADAPTED and self.options["adapter"]
-        by_content = {"adapter": plugins.fingerprint(adapter)} if adapter else {}
-        return self._digest(OPTIONS.get(self.use), _ONLY_HOW_IT_RUNS, **by_content)
+        revision = self._traits.revision
+        return self._digest() if revision == 1 else self._digest(revision=revision)
 
 
 class _OnEnv(Settings):
@@ -72,8 +79,10 @@ class _OnEnv(Settings):
 
     @model_validator(mode="after")
     def _driver_exists(self) -> Self:
-        if self.driver and self.env.use == "rover" and self.driver not in Rover.drivers:
-            raise error_at("driver", f"rover has no driver '{self.driver}'; {did_you_mean(self.driver, Rover.drivers)}")
+        known = declared(self.env.use, "drivers")
+        if self.driver and known and self.driver not in known:
+            hint = did_you_mean(self.driver, known)
+            raise error_at("driver", f"{self.env.use} has no driver '{self.driver}'; {hint}")
         return self
 
     def fingerprint(self) -> str:

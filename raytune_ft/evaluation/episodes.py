@@ -39,7 +39,7 @@ def evaluate_episodes(
     if driver:
         rollouts["scripted"] = by_task(scripted(), driver)
         result["scripted"] = {"driver": driver} | _metrics(rollouts["scripted"])
-    if replays and settings.env.use == "rover" and not settings.env.options.get("url"):  # a server has its own worlds
+    if replays and description.draws:
         result["replays"] = {
             who: [each.replay() for own in tasks.values() for each in own[:_REPLAYS_PER_TASK]]
             for who, tasks in rollouts.items()

@@ -1,21 +1,25 @@
-"""The one archive that a submitted job travels in: this package, the job, and the files that it names."""
+"""The one archive that a submitted job travels in: this package, the job, and the files and plug-ins that it names."""
 
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from raytune_ft.config.document import Document, to_yaml
+from raytune_ft.core import plugins, registry
 from raytune_ft.core.credentials import is_credential
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import masked
+from raytune_ft.core.registry import Entry
+from raytune_ft.core.secrets import leaves
 from raytune_ft.launch.job_files import Files, JobFiles, all_files, included_files, spells_out_secrets
-from raytune_ft.stage.origin import installed_version
 
 UPLOAD_LIMIT = 100 << 20  # of Ray's Jobs server, which has no setting for it
 _PACKAGE = Path(__file__).parents[1]
 _CHUNK = 1 << 20
 _LARGEST_NAMED = 5
+_COMPILED = (".so", ".pyd", ".dylib", ".dll")
 
 
 def write_archive(target: Path, files: JobFiles, include: Sequence[Path] = ()) -> tuple[str, list[Path]]:
@@ -31,7 +35,13 @@ def write_archive(target: Path, files: JobFiles, include: Sequence[Path] = ()) -
         kept_back += secret
     job_file, job_text = _job_file(files.document)
     entries = {_copy_of(place): source for some in named.values() for place, source in some.items()}
-    entries |= _package() | {_copy_of(job_file): job_text}
+    entries |= _own_package() | {_copy_of(job_file): job_text}
+    for package, registered in _third_party_packages(files.document).items():
+        code = _code_of(registered)
+        # Compiled code may not fit the nodes, and metadata alone would key their copy by our version.
+        if code and not any(place.suffix in _COMPILED for place in code):
+            named[f"the package {package}"] = code
+            entries |= {place.as_posix(): source for place, source in code.items()} | _metadata(registered)
     with target.open("wb") as output:
         with zipfile.ZipFile(output, "w") as archive:
             for name, source in sorted(entries.items()):
@@ -67,12 +77,47 @@ def _comments_hold_secrets(text: bytes) -> bool:
     return masked(comments) != comments or any(is_credential(name, value) for name, value in settings)
 
 
-def _package() -> dict[str, Path | bytes]:
-    entries = {file.relative_to(_PACKAGE.parent).as_posix(): source for file, source in all_files(_PACKAGE).items()}
-    if version := installed_version("raytune-ft"):  # for origin.json, which would else give that of the nodes' copy
-        facts = f"Metadata-Version: 2.1\nName: raytune-ft\nVersion: {version}\n"
-        entries[f"raytune_ft-{version}.dist-info/METADATA"] = facts.encode()
-    return entries
+def _own_package() -> dict[str, Path | bytes]:
+    code = {file.relative_to(_PACKAGE.parent).as_posix(): source for file, source in all_files(_PACKAGE).items()}
+    return code | _metadata([entry for entry in registry.entries() if not entry.is_third_party])
+
+
+def _third_party_packages(document: Document) -> dict[str, list[Entry]]:
+    """The entry points of each package that the job, or its sweep, uses."""
+    texts = {leaf for _, leaf in leaves(document.values) if isinstance(leaf, str)}
+    registered = [entry for entry in registry.entries(*registry.IN_JOB_FILES) if entry.is_third_party]
+    used = {entry.package for entry in registered if entry.name in texts}
+    return {package: [entry for entry in registered if entry.package == package] for package in sorted(used)}
+
+
+def _code_of(registered: list[Entry]) -> Files:
+    """The top-level modules and packages that the entry points lie in, by their places on the path."""
+    code: Files = {}
+    for entry in registered:
+        parts = entry.target.partition(":")[0].split(".")
+        for depth in range(1, len(parts) + 1):  # a namespace package has no file, and is shared with others
+            if file := plugins.file_of(f"{'.'.join(parts[:depth])}:"):
+                top = file.parent if file.stem == "__init__" else file
+                found, _ = included_files(top)
+                code |= {place.relative_to(top.parents[depth - 1]): source for place, source in found.items()}
+                break
+    return code
+
+
+def _metadata(registered: list[Entry]) -> dict[str, Path | bytes]:
+    """One package's dist-info. The archive comes first on the path, so it hides that of any copy on the nodes."""
+    if not registered:
+        return {}
+    name, version = registered[0].package, registered[0].version
+    folder = f"{re.sub(r'[-_.]+', '_', name)}-{version}.dist-info"
+    points = "".join(
+        f"[raytune_ft.{group}]\n" + "".join(f"{entry.name} = {entry.target}\n" for entry in own)
+        for group, own in groupby(registered, key=lambda entry: entry.group)
+    )
+    return {
+        f"{folder}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".encode(),
+        f"{folder}/entry_points.txt": points.encode(),
+    }
 
 
 def _chunks(source: Path | bytes) -> Iterator[bytes]:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from raytune_ft.config import kinds
 from raytune_ft.config.job import JOB_MODEL, Job
 from raytune_ft.core import commits, plugins
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_rows
+from raytune_ft.core.registry import is_users
 from raytune_ft.core.secrets import without_secrets
 from raytune_ft.core.settings import nested_values
 from raytune_ft.models import identity
@@ -82,7 +84,6 @@ def _lost_best(stage: TrainingStage, task: StageTask) -> str | None:
 
 
 def _key(stage: Stage, job: Job, start_key: str) -> str:
-    kind, settings = stage.kind, stage.identity(job.resources.workers)
-    if plugins.is_plugin(kind):
-        kind, settings = plugins.fingerprint(kind), without_secrets(settings)
-    return digest_of([_KEY_VERSION, kind, settings, job.seed, start_key])[:_KEY_LENGTH]
+    settings = stage.identity(job.resources.workers)
+    settings = without_secrets(settings) if is_users(stage.kind) else settings
+    return digest_of([_KEY_VERSION, kinds.fingerprint(stage.kind), settings, job.seed, start_key])[:_KEY_LENGTH]

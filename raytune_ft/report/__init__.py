@@ -1,1 +1,1 @@
-"""The page of a run or a sweep, and pictures of the rover."""
+"""The page of a run or a sweep, and pictures of episodes."""

@@ -1,14 +1,20 @@
-"""The charts of held-out episodes: each model's score, and the rover's paths."""
+"""The charts of held-out episodes: each model's score, and the environment's pictures."""
 
 import math
 
 import numpy as np
-from matplotlib.figure import Figure
+from pydantic import ValidationError
 
-from raytune_ft.report.drawing import COLOURS, Chart, Key, inline_svg, label_text, new_axes
-from raytune_ft.report.drivers import Results, scripted_of
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.envs.episodes import describe, replay
+from raytune_ft.envs.interface import Replay
+from raytune_ft.envs.settings import EnvSpec
+from raytune_ft.report.drawing import COLOURS, Chart, inline_svg, label_text, new_axes
+from raytune_ft.report.drivers import Results, model_after, scripted_of
 from raytune_ft.report.gains import episode_scores
-from raytune_ft.report.rover_map import Trace, draw_path, draw_world, replay
+from raytune_ft.report.pictures import world_chart
+from raytune_ft.report.run import Run
+from raytune_ft.report.words import counted
 
 _BETWEEN = ("orange", "teal", "red")
 _MOST_DOTS = 60
@@ -31,40 +37,36 @@ def score_chart(models: Results) -> Chart:
     return Chart("Episode score", inline_svg(axes), "A bar is the mean, and a dot one episode.")
 
 
-def rover_maps(models: Results) -> tuple[list[Chart], int]:
-    """One map for each world, with every driver's path; and how many paths could not be replayed."""
+def world_charts(run: Run, models: Results) -> tuple[list[Chart], list[str]]:
+    """One picture for each world, with every policy's episode; and why any are missing."""
     kept = {label: result["replays"]["policy"] for label, result in models.items() if "replays" in result}
+    if not kept:
+        return [], []
     for label in scripted_of(models):
-        kept[label] = next((one["replays"]["scripted"] for one in reversed(models.values()) if "replays" in one), [])
-    worlds: dict[tuple[int, str], dict[str, Trace]] = {}
+        kept[label] = next(one["replays"]["scripted"] for one in reversed(models.values()) if "replays" in one)
+    stage = [each for each in run.stages.values() if model_after(each.name) in kept][-1]
+    try:
+        env = EnvSpec.model_validate((stage.settings.get("eval") or {}).get("env"), context={"folder": run.folder})
+        if not describe(env).draws:
+            raise InputError(f"{env.name} no longer has a `draw` method")
+        return _drawn(env, kept, _colours(models))
+    except (ValidationError, InputError, RunError) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        return [], [f"The episodes of stage {stage.name} could not be drawn: {cause}"]
+
+
+def _drawn(env: EnvSpec, kept: dict[str, list[dict]], colours: dict[str, str]) -> tuple[list[Chart], list[str]]:
+    worlds: dict[tuple[int, str], dict[str, Replay]] = {}
     lost = 0
-    for label, episodes in kept.items():
-        for episode in episodes:
-            if trace := replay(episode):
-                worlds.setdefault((episode["seed"], episode["task"]), {})[label] = trace
+    for label, records in kept.items():
+        for record in records:
+            if episode := replay(env, record):
+                worlds.setdefault((episode.seed, episode.task), {})[label] = episode
             else:
                 lost += 1
-    colours = _colours(models)
-    return [_map(worlds[world], colours) for world in sorted(worlds, key=lambda world: world[0])], lost
-
-
-def _map(traces: dict[str, Trace], colours: dict[str, str]) -> Chart:
-    axes = Figure(figsize=(3.9, 3.9)).add_axes((0, 0, 1, 1))
-    draw_world(axes, list(traces.values()))
-    later_models, legend = sum(label in colours for label in traces), []
-    for label, trace in traces.items():
-        remarks = (trace.outcome, f"{trace.score:.2f}")
-        if (
-            label in colours
-        ):  # earlier models are drawn wider and paler, so that each shows where they take the same way
-            later_models -= 1
-            for line in draw_path(axes, trace, colours[label], 2.6 + 3 * min(later_models, 3)):
-                line.set_alpha(0.5 if later_models else 1)
-            legend.append(Key(label, colours[label], "line", remarks))
-        else:
-            draw_path(axes, trace, "ink", 0.8, dashed=True)
-            legend.append(Key(label, "ink", "dashed", remarks))
-    return Chart(f"{trace.world.task.name}, seed {trace.seed}", inline_svg(axes), legend=legend)
+    charts = [world_chart(env, worlds[world], colours) for world in sorted(worlds, key=lambda world: world[0])]
+    problem = f"{counted(lost, 'episode')} could not be drawn: the environment now plays those answers differently."
+    return charts, [problem] * bool(lost)
 
 
 def _colours(models: Results) -> dict[str, str]:

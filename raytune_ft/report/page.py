@@ -35,7 +35,7 @@ def write_report(folder: Path, *, alive: bool | None = None) -> Path:
 def _contents(run: Run) -> dict[str, Any]:
     stages = [_stage_contents(stage) for stage in run.stages.values()]
     worlds = drivers_by_worlds((stage.name, stage.parent, stage.facts) for stage in run.stages.values())
-    maps = [episodes.rover_maps(models) for models in worlds]
+    pictures = [episodes.world_charts(run, models) for models in worlds]
     sweep = run.sweep and {
         **run.sweep,
         "paths": trials.swept_paths(run.sweep),
@@ -53,8 +53,8 @@ def _contents(run: Run) -> dict[str, Any]:
         "stages": stages,
         "sweep": sweep,
         "driving": [(models | scripted_of(models), episodes.score_chart(models)) for models in worlds],
-        "maps": [chart for charts, _ in maps for chart in charts],
-        "paths_lost": sum(lost for _, lost in maps),
+        "pictures": [chart for charts, _ in pictures for chart in charts],
+        "not_drawn": [problem for _, problems in pictures for problem in problems],
     }
 
 

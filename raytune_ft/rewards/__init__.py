@@ -1,1 +1,1 @@
-"""One file per reward."""
+"""The reward interface, the built-in rewards, and their audit."""

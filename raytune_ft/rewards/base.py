@@ -1,13 +1,15 @@
-"""What a built-in reward is: its options, and a method that scores the answers to one prompt."""
+"""The reward interface: its options, and a method that scores the answers to one prompt."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from raytune_ft.core.settings import Settings
-from raytune_ft.envs.settings import EnvSpec
+from raytune_ft.envs.options import Options
+
+if TYPE_CHECKING:
+    from raytune_ft.envs.settings import EnvSpec
 
 Row = dict[str, Any]
 _BYTES_PER_TOKEN = 2.5  # of JSON and code; prose has more
@@ -15,10 +17,12 @@ _BYTES_PER_TOKEN = 2.5  # of JSON and code; prose has more
 
 @dataclass(frozen=True)
 class Group:
+    """The completions that were sampled for one prompt."""
+
     row: Row
     completions: list[str]
     completion_ids: list[list[int]] | None = None
-    env: EnvSpec | None = None
+    env: "EnvSpec | None" = None
     rows: list[Row] | None = None  # each answer's own, where they are steps of different episodes
 
     def by_row(self) -> list["Group"]:
@@ -38,10 +42,10 @@ class Group:
         return list(map(estimated_tokens, self.completions))
 
 
-class Reward(Settings):
-    revision: ClassVar[int] = 1  # part of the stage's key: raised when the same answer would get another score
+class Reward(Options):
+    """A reward whose fields are its options, and which can tell the audit its weak spots."""
+
     needs_env: ClassVar[bool] = False
-    only_how_it_runs: ClassVar[set[str]] = set()  # options that stay out of the stage's key
 
     def score(self, group: Group) -> Sequence[float | None]:
         """None where it doesn't apply."""
@@ -50,11 +54,7 @@ class Reward(Settings):
     def score_all(self, groups: Sequence[Group]) -> Sequence[Sequence[float | None]]:
         return [self.score(group) for group in groups]
 
-    def by_content(self) -> dict[str, str]:
-        """For the stage's key: digests in place of the options that name something else."""
-        return {}
-
-    def check(self, row: Row, env: EnvSpec | None) -> None:
+    def check(self, row: Row, env: "EnvSpec | None") -> None:
         """Raises InputError if rows like this one can't be scored."""
 
     def good_answer(self, row: Row) -> str | None:

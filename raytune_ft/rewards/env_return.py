@@ -1,4 +1,4 @@
-"""Judges an action by what follows from it, replayed from the row's state."""
+"""The rewards that ask an environment: for an action's return, for its validity, and for the episode's score."""
 
 from random import Random
 from typing import ClassVar, Literal, Self
@@ -9,15 +9,17 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.core.settings import error_at
 from raytune_ft.core.threads import map_at_once
 from raytune_ft.envs.episodes import MAX_EPISODE_STEPS, Episode, State, describe
-from raytune_ft.envs.settings import EnvSpec
+from raytune_ft.envs.settings import EnvSpec, default_environment
 from raytune_ft.rewards.base import Group, Reward, Row
 
 _USUAL_LOOKAHEAD = 3
-_INVALID = {"outlook": -8.0, "reward": -40.0, "score": -0.1}  # the first two are below a rover's worst action
+_INVALID = {"outlook": -8.0, "reward": -40.0, "score": -0.1}
 _INVALID_MARGIN = {"outlook": 1.0, "reward": 1.0, "score": 0.05}
 
 
 class EnvReturn(Reward):
+    """Judges an action by what follows from it, replayed from the row's state."""
+
     needs_env: ClassVar[bool] = True
 
     measure: Literal["outlook", "reward", "score"] = "outlook"  # without an outlook, that one goes by rewards
@@ -79,6 +81,57 @@ def _experts_score(env: EnvSpec, state: State) -> float:
     with Episode.at(env, state) as episode:
         _play_on(episode, MAX_EPISODE_STEPS)
         return episode.score
+
+
+class ActionFormat(Reward):
+    """1 for a valid action, fading to 0 as the answer grows; 0 for anything else."""
+
+    free_tokens: NonNegativeInt = 80
+    zero_at: PositiveInt = 280
+
+    @model_validator(mode="after")
+    def _fades(self) -> Self:
+        if self.zero_at <= self.free_tokens:
+            raise ValueError("zero_at should be above free_tokens")
+        return self
+
+    def score(self, group: Group) -> list[float]:
+        distinct, at_once = list(dict.fromkeys(group.completions)), group.env.concurrency if group.env else 1
+        valid = dict(
+            zip(distinct, map_at_once(lambda answer: _is_valid(answer, group), distinct, at_once), strict=True)
+        )
+        return [
+            valid[answer] * min(1.0, max(0.0, (self.zero_at - tokens) / (self.zero_at - self.free_tokens)))
+            for answer, tokens in zip(group.completions, group.token_counts(), strict=True)
+        ]
+
+    def check(self, row: Row, env: EnvSpec | None) -> None:
+        if env is not None and not hasattr(env.load(), "is_valid"):
+            check_state(row, env)
+
+
+def _is_valid(answer: str, group: Group) -> bool:
+    env = group.env or EnvSpec(use=default_environment())
+    if in_any_state := getattr(env.load(), "is_valid", None):
+        return bool(in_any_state(answer))
+    with Episode.at(env, group.row["state"]) as episode:
+        return bool(episode.step(answer).valid)
+
+
+class EpisodeScore(Reward):
+    """The score of the episode that an answer was a step of."""
+
+    needs_env: ClassVar[bool] = True
+
+    def score(self, group: Group) -> list[float]:
+        return [float(group.row["episode"]["score"])] * len(group.completions)
+
+    def check(self, row: Row, env: EnvSpec | None) -> None:
+        episode = row.get("episode")
+        if not isinstance(episode, dict) or not isinstance(episode.get("score"), int | float):
+            raise InputError(
+                "rows need an 'episode' column with its 'score', which a stage with `whole_episodes` gives"
+            )
 
 
 def check_state(row: Row, env: EnvSpec) -> None:

@@ -1,19 +1,16 @@
 """A reward in a job file."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import ValidationInfo, model_validator
+from pydantic import model_validator
 
+from raytune_ft.core.registry import Registry
 from raytune_ft.core.settings import error_at
 from raytune_ft.envs.options import Choice
-from raytune_ft.rewards.action_format import ActionFormat
 from raytune_ft.rewards.base import Reward
-from raytune_ft.rewards.code_quality import CodeQuality
 from raytune_ft.rewards.code_runs import CodeRuns
-from raytune_ft.rewards.env_return import EnvReturn
-from raytune_ft.rewards.episode_score import EpisodeScore
+from raytune_ft.rewards.env_return import ActionFormat, EnvReturn, EpisodeScore
 from raytune_ft.rewards.exact_answer import ExactAnswer
-from raytune_ft.rewards.incident_fit import IncidentFit
 from raytune_ft.rewards.json_schema import JsonSchema
 from raytune_ft.rewards.length import Length
 from raytune_ft.rewards.regex_match import RegexMatch
@@ -23,8 +20,6 @@ BUILT_IN: dict[str, type[Reward]] = {
     "action_format": ActionFormat,
     "env_return": EnvReturn,
     "episode_score": EpisodeScore,
-    "code_quality": CodeQuality,
-    "incident_fit": IncidentFit,
     "code_runs": CodeRuns,
     "exact_answer": ExactAnswer,
     "json_schema": JsonSchema,
@@ -32,15 +27,17 @@ BUILT_IN: dict[str, type[Reward]] = {
     "regex": RegexMatch,
     "reward_model": RewardModel,
 }
+REWARDS = Registry("rewards", BUILT_IN)
 
 
 class RewardSpec(Choice):
+    registry: ClassVar[Registry] = REWARDS
+
     weight: float = 1.0
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_options(cls, given: Any, info: ValidationInfo) -> Any:
-        return cls._complete(given, BUILT_IN, info)
+    @staticmethod
+    def options_class(thing: Any) -> type[Reward] | None:
+        return thing if isinstance(thing, type) and issubclass(thing, Reward) else None
 
     @model_validator(mode="after")
     def _favours_valid_actions(self) -> Self:
@@ -50,12 +47,13 @@ class RewardSpec(Choice):
 
     @property
     def needs_env(self) -> bool:
-        return self.use in BUILT_IN and BUILT_IN[self.use].needs_env
+        return bool((reward := self.options_class(self.registered)) and reward.needs_env)
 
     def built_in(self) -> Reward | None:
-        return BUILT_IN[self.use].model_validate(self.options) if self.use in BUILT_IN else None
+        """The `Reward` behind a registered name, ours or a third party's. None for a function with TRL's signature."""
+        reward = self.options_class(self.registered)
+        return reward.model_validate(self.options) if reward else None
 
     def fingerprint(self) -> str:
-        if (reward := self.built_in()) is None:
-            return self._digest(None, set())
-        return self._digest(type(reward), reward.only_how_it_runs, revision=reward.revision, **reward.by_content())
+        reward = self.options_class(self.registered)
+        return self._digest(revision=reward.revision) if reward else self._digest()

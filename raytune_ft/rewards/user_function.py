@@ -23,7 +23,7 @@ _ALWAYS_GIVEN = ("completions", "completion_ids", "trainer_state")
 class UserFunction:
     def __init__(self, spec: RewardSpec) -> None:
         self._name, self._options = spec.use, spec.options
-        self._function = plugins.load(spec.use)
+        self._function = spec.load()
         if inspect.isclass(self._function):
             try:
                 self._function, self._options = self._function(**spec.options), {}

@@ -7,7 +7,7 @@ from pathlib import Path
 import uvicorn
 from starlette.routing import Mount, Router
 
-from raytune_ft.envs.rover.actions import Action, write_action
+from raytune_ft.recipes.rover.actions import Action, write_action
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 

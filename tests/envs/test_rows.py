@@ -8,11 +8,11 @@ import pytest
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.episodes import Episode
-from raytune_ft.envs.rover.actions import Action, parse_action, write_action
 from raytune_ft.envs.rows import demonstrations, states
 from raytune_ft.envs.seeds import fresh_seeds, held_out_seeds, training_seeds
 from raytune_ft.envs.service import Advance, Simulators
 from raytune_ft.envs.settings import EnvData, EnvSpec
+from raytune_ft.recipes.rover.actions import Action, parse_action, write_action
 from tests.envs.helpers import PLUGINS, suggested
 
 POOL = InProcessPool(Simulators)

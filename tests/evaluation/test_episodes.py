@@ -4,10 +4,10 @@ import pytest
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import InProcessPool
-from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
 from raytune_ft.evaluation.episodes import evaluate_episodes
+from raytune_ft.recipes.rover.actions import Action, write_action
 from tests.envs.helpers import PLUGINS, copying_policy
 
 POOL = InProcessPool(Simulators)

@@ -7,11 +7,11 @@ from html.parser import HTMLParser
 from raytune_ft.config.document import to_yaml
 from raytune_ft.core.files import write_json
 from raytune_ft.core.pools import InProcessPool
-from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
 from raytune_ft.evaluation.episodes import evaluate_episodes
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
+from raytune_ft.recipes.rover.actions import Action, write_action
 from raytune_ft.report.page import write_report
 from tests.envs.helpers import copying_policy
 
@@ -69,11 +69,12 @@ class Folder:
     def driving_stage(self, name, kind, before, after, *, replays=True, result=None, **more):
         log = more.pop("log", steps(4))
         results = {"driving_before": driven(before, replays), "driving": driven(after, replays)}
+        settings = {"eval": {"env": "rover"}} | more.pop("settings", {})
         evals = [
             {"step": step, "eval.score": one["score"], "eval.arrived": one["arrived"]}
             for step, one in zip((0, len(log)), results.values(), strict=True)
         ]
-        return self.stage(name, kind, log=log, evals=evals, result=results | (result or {}), **more)
+        return self.stage(name, kind, log=log, evals=evals, result=results | (result or {}), settings=settings, **more)
 
     def sweep(self, stage, trials, confirmation=None):
         """Each trial is its params, state, value and note."""

@@ -76,7 +76,7 @@ def test_a_path_that_no_longer_gives_its_score_is_not_drawn(tmp_path):
     record["driving"]["replays"]["policy"][0]["score"] -= 0.01
     file.write_text(json.dumps(record))
     paths = Page(tmp_path)["paths"]
-    assert "1 path could not be drawn" in paths and paths.count("after warmup") == 5
+    assert "1 episode could not be drawn" in paths and paths.count("after warmup") == 5
 
 
 def test_in_mid_run_half_written_lines_are_left_out(tmp_path):

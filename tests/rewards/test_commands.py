@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from raytune_ft.cli.rewards import app
 from raytune_ft.core.errors import InputError
-from raytune_ft.envs.rover.actions import Action, write_action
+from raytune_ft.recipes.rover.actions import Action, write_action
 from tests.rewards.helpers import fenced
 
 JOBS = Path(__file__).parents[2] / "jobs"

@@ -7,10 +7,10 @@ from pydantic import ValidationError
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.episodes import Episode
-from raytune_ft.envs.rover.actions import Action, write_action
 from raytune_ft.envs.rows import states
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvData, EnvSpec
+from raytune_ft.recipes.rover.actions import Action, write_action
 from raytune_ft.rewards.service import row_checker
 from raytune_ft.rewards.settings import RewardSpec
 from tests.envs.helpers import PLUGINS

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.rewards import regex_match
 from raytune_ft.rewards.service import row_checker
-from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
+from raytune_ft.rewards.settings import REWARDS, RewardSpec
 from tests.envs.helpers import blamed_keys
 from tests.rewards.helpers import ROVER, fenced, scores
 
@@ -89,11 +89,11 @@ def test_length():
     assert scores("length", ["", "a", "a"], ids=[[0], [0] * 2, [0] * 3], max=2) == [0, 1, 0.5]
 
 
-@pytest.mark.parametrize("use", BUILT_IN)
+@pytest.mark.parametrize("use", REWARDS)
 def test_a_dump_has_every_default_and_validates_again(use):
     spec = RewardSpec(use=use, **REQUIRED.get(use, {}))
     dump = json.loads(spec.model_dump_json())
-    assert len(dump) == 2 + len(BUILT_IN[use].model_fields)
+    assert len(dump) == 2 + len(REWARDS[use].model_fields)
     assert RewardSpec.model_validate(dump) == spec
 
 
@@ -115,7 +115,7 @@ def test_a_mistake_is_reported_at_its_key(given, key, message):
 
 
 def assert_all_finite(texts):
-    for use in BUILT_IN.keys() - {"code_runs", "reward_model"}:  # their own files do the same
+    for use in REWARDS.keys() - {"code_runs", "reward_model"}:  # their own files do the same
         for expected in ("7", "B") if use == "exact_answer" else ("7",):
             row = {"answer": expected, "state": {"task": "easy", "seed": 0, "answers": []}}
             row |= {"prompt": "The batch is large.", "episode": {"score": 1}}

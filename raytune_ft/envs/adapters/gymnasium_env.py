@@ -28,13 +28,18 @@ class GymnasiumOptions(TextOptions):
             raise ValueError("every action needs a name of its own")
         return names and [name.strip() for name in names]
 
+    def label(self) -> str:
+        return f"Gymnasium's {self.id}"
+
 
 class Gymnasium(Adapted):
     """An answer without an action takes one fixed action, so that it gains nothing that a valid answer couldn't."""
 
-    def __init__(self, **options: Any) -> None:
+    Options = GymnasiumOptions
+
+    def __init__(self, options: GymnasiumOptions) -> None:
         extras.require("gymnasium", extra="gymnasium", wanted_for="env: gymnasium")
-        self._options = GymnasiumOptions.model_construct(**options)  # EnvSpec has checked them
+        self._options = options
         self._env: Any = None
 
     def open(self, task: str) -> None:

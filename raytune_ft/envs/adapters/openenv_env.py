@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -13,10 +13,12 @@ from raytune_ft.core.errors import InputError, RunError, did_you_mean
 from raytune_ft.envs.adapters.text import Adapted, Conversation, Outcome, PlainText, TextOptions, first_json
 from raytune_ft.envs.interface import Turn
 from raytune_ft.envs.replays import NotReproducible, difference, trace
-from raytune_ft.envs.servers import WorthRetrying, http_client, retrying, server_url
+from raytune_ft.envs.servers import quoted, request, retrying, server_url
 
 
 class OpenEnvOptions(TextOptions):
+    only_how_it_runs: ClassVar[set[str]] = {"timeout", "retries", "concurrency", "keep_open"}
+
     url: Annotated[str, AfterValidator(server_url)]
     fields: list[str] | None = Field(None, min_length=1)  # of an observation, to show; all but metadata if left out
     max_steps: PositiveInt = 50
@@ -26,16 +28,23 @@ class OpenEnvOptions(TextOptions):
     concurrency: int = Field(1, ge=1, le=256)  # sessions of one process
     keep_open: NonNegativeFloat = 0.1  # seconds that a session may lie unused
 
+    def label(self) -> str:
+        return f"the OpenEnv server at {self.url}"
+
+    def episodes_at_once(self) -> int:
+        return self.concurrency
+
 
 class OpenEnv(Adapted):
     """It borrows a session for each step, and replays the episode so far on one that has been elsewhere."""
 
-    def __init__(self, **options: Any) -> None:
+    Options = OpenEnvOptions
+
+    def __init__(self, own: OpenEnvOptions) -> None:
         extras.require("openenv", extra="openenv", wanted_for="env: openenv")
         from raytune_ft.envs.adapters.sessions import sessions_of
 
-        self._options = own = OpenEnvOptions.model_construct(**options)  # EnvSpec has checked them
-        self._server = f"the OpenEnv server at {own.url}"
+        self._options, self._server = own, own.label()
         schema = retrying(lambda: _action_schema(own.url, own.timeout), self._server, own.retries)
         self._sessions = sessions_of(own.url, own.timeout, own.concurrency, own.keep_open)
         self._plain = _SchemaText(schema, own.fields)
@@ -149,19 +158,11 @@ class _SchemaText(PlainText):
 
 @cache
 def _action_schema(url: str, timeout: float) -> dict[str, Any]:
-    import httpx
-
-    try:
-        reply = http_client(url, timeout).get("/schema")
-    except httpx.RequestError as error:
-        raise WorthRetrying(f"GET /schema: {type(error).__name__}: {error}") from error
-    problem = f"GET /schema: status {reply.status_code}, {reply.text!r:.200}"
-    if reply.is_server_error or reply.status_code == httpx.codes.TOO_MANY_REQUESTS:
-        raise WorthRetrying(problem)
+    reply = request(url, timeout, "GET", "/schema")
     try:
         return dict(reply.json()["action"])
     except (ValueError, LookupError, TypeError):
-        raise InputError(f"{url} does not answer like an OpenEnv server ({problem})") from None
+        raise InputError(f"{url} does not answer like an OpenEnv server (GET /schema: {quoted(reply)})") from None
 
 
 def _as_text(value: Any) -> str:

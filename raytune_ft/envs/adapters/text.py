@@ -12,13 +12,13 @@ from pydantic import ValidationInfo, field_validator
 from raytune_ft.core import plugins
 from raytune_ft.core.answers import after_thinking
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.core.settings import Settings, job_folder
-from raytune_ft.envs.interface import Messages, Turn
+from raytune_ft.core.settings import error_at, job_folder
+from raytune_ft.envs.interface import EnvOptions, Messages, Replay, Turn
 
-_ADAPTER_METHODS = ("prompt", "action", "demonstrate", "stray", "outlook", "arrived", "situation")
+_ADAPTER_METHODS = ("prompt", "action", "demonstrate", "stray", "outlook", "arrived", "situation", "draw")
 
 
-class TextOptions(Settings):
+class TextOptions(EnvOptions):
     adapter: str | None = None  # file.py:Class
     instructions: str = ""  # opens the system message
     arguments: dict[str, Any] = {}  # noqa: RUF012  for gymnasium.make, or for the server's reset
@@ -29,6 +29,14 @@ class TextOptions(Settings):
     @classmethod
     def _found(cls, name: str | None, info: ValidationInfo) -> str | None:
         return name if name is None else plugins.resolve(name, job_folder(info))
+
+    def by_content(self) -> dict[str, str]:
+        return {"adapter": plugins.fingerprint(self.adapter)} if self.adapter else {}
+
+    def check_tasks(self, tasks: list[str] | None) -> None:
+        if bool(tasks) != bool(self.task_argument):
+            message = "tasks and task_argument go together: each task's name is passed as that argument"
+            raise error_at("tasks" if tasks else "task_argument", message)
 
     def arguments_for(self, task: str) -> dict[str, Any]:
         return self.arguments | ({self.task_argument: task} if self.task_argument else {})
@@ -101,6 +109,9 @@ class Conversation:
     def demonstrate(self, rng: Random) -> str:
         return self._ask("demonstrate", self._last.observation, self._last.info, rng)
 
+    def snapshot(self) -> Any:
+        return self._ask("snapshot", self._last.observation, self._last.info, default=self._last.observation)
+
     def _turn(self, outcome: Outcome, valid: bool) -> Turn:
         seen = outcome.observation, outcome.info
         self._last = outcome
@@ -145,6 +156,16 @@ class Adapted:
 
     def demonstrate(self, driver: str, rng: Random) -> str:
         return self._talk.demonstrate(rng)
+
+    @property
+    def draw(self) -> Any:
+        return getattr(self._talk.adapter, "draw", None)
+
+    def snapshot(self) -> Any:
+        return self._talk.snapshot()
+
+    def caption(self, replay: Replay) -> str | None:
+        return self._talk.adapter.caption(replay) if hasattr(self._talk.adapter, "caption") else None
 
     def stray(self, rng: Random) -> str | None:
         return self._talk.adapter.stray(rng) if hasattr(self._talk.adapter, "stray") else None

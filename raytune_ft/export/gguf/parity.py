@@ -7,7 +7,7 @@ from raytune_ft.export.gguf.server import LlamaServer, RefusedError
 from raytune_ft.models.turns import automatic_start, render
 
 _TEXTS = (
-    "The rover's at 12.5 m; it'll turn -0.25 rad. THEY'RE 1234567 apart!",
+    "The robot's at 12.5 m; it'll turn -0.25 rad. THEY'RE 1234567 apart!",
     "def f(x):\n\tif x  >= 10:\r\n        return {'a': [1, 2]}\n\n\n  ",
     "Größe, café, ¿qué? Привет, мир. 你好，世界。こんにちは مرحبا नमस्ते",
     "∀ x ∈ ℝ, x² ≥ 0 → ⊢ 🚀🙂 “quoted” — done…",

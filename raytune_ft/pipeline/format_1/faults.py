@@ -11,7 +11,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import plain_name
 from raytune_ft.data.rows import rows_and_faults
 from raytune_ft.data.sources import Source
-from raytune_ft.rewards.settings import BUILT_IN
+from raytune_ft.rewards.settings import REWARDS
 from raytune_ft.stage.folder import StageFolder
 from raytune_ft.stage.origin import newest_first, read_origin
 
@@ -51,7 +51,7 @@ def _faults(folder: StageFolder, status: dict[str, Any]) -> Iterator[str]:
     for name, reward in settings.get("rewards", {}).items():
         if reward["use"] == "env_return" and on_several_workers:
             yield f"the reward {name} (env_return) saw only a part of any group that was split between workers"
-        if reward["use"] in BUILT_IN and BUILT_IN[reward["use"]].revision > 1:
+        if getattr(REWARDS.get(reward["use"]), "revision", 1) > 1:
             yield f"the reward {name} ({reward['use']}) gave some wrong scores, so this result is suspect"
     for source in settings["data"] if isinstance(settings.get("data"), list) else ():
         with suppress(ValidationError, InputError):  # the files may be gone

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
-
 from raytune_ft.algorithms.grpo import GrpoStage
 from raytune_ft.config.job import Job
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.secrets import revealed
+from raytune_ft.core.settings import Settings
 from raytune_ft.data.sources import content_of
 from raytune_ft.envs import settings as envs
-from raytune_ft.envs.options import Choice
+from raytune_ft.envs.options import Choice, at_defaults
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.rewards import settings as rewards
 from raytune_ft.stage.base import Stage
@@ -104,7 +102,9 @@ def _choice(choice: Choice) -> str:
     own = choice.model_dump(mode="json", include={"use", "weight", "tasks"})
     if plugins.is_plugin(choice.use):
         return digest_of(revealed(choice.model_extra) | own | {"use": _plug_in(choice.use)})
-    options = _options(choice.use, (rewards.BUILT_IN | envs.OPTIONS)[choice.use], revealed(choice.model_extra))
+    if choice.use not in _OPTIONS:  # registered since, so no stage of format 1 has it
+        return choice.use
+    options = _options(choice.use, type(choice.checked), revealed(choice.model_extra))
     if options.get("adapter"):
         options["adapter"] = _plug_in(options["adapter"])
     if isinstance(choice, rewards.RewardSpec) and choice.use == "reward_model" and (reward := choice.built_in()):
@@ -112,14 +112,9 @@ def _choice(choice: Choice) -> str:
     return digest_of(options | own)
 
 
-def _options(name: str, settings: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
+def _options(name: str, settings: type[Settings], values: dict[str, Any]) -> dict[str, Any]:
     """A later option counts only where it is set, and then no stage of format 1 can have the key."""
-    defaults = {
-        field.alias or option: to_jsonable_python(field.get_default(call_default_factory=True))
-        for option, field in settings.model_fields.items()
-        if not field.is_required()
-    }
-    unset = {option for option, value in values.items() if value == defaults.get(option, ...)}
+    unset = at_defaults(settings, values)
     left_out = (unset - set(_OPTIONS.get(name, "").split())) | _OPTIONS_OUTSIDE
     former = {option: value for option, value in _FORMER_DEFAULTS.get(name, {}).items() if option in unset}
     return {option: value for option, value in values.items() if option not in left_out} | former

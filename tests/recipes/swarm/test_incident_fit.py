@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from raytune_ft.rewards.code_quality import TECHNIQUES, answer_using
+from raytune_ft.recipes.swarm.code_quality import TECHNIQUES, answer_using
 from raytune_ft.rewards.service import as_text
 from raytune_ft.rewards.settings import RewardSpec
 from tests.rewards.helpers import fenced, scores
 
-PAIRS = Path(__file__).parents[2] / "data/swarm/pairs.jsonl"
+PAIRS = Path(__file__).parents[3] / "data/swarm/pairs.jsonl"
 
 
 def test_each_needless_technique_dilutes_the_score():

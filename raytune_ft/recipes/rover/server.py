@@ -11,8 +11,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from raytune_ft.envs.rover.actions import Action
-from raytune_ft.envs.rover.simulator import (
+from raytune_ft.recipes.rover.actions import Action
+from raytune_ft.recipes.rover.simulator import (
     ARRIVED,
     IDLE_DRAIN,
     OUT_OF_STEPS,
@@ -22,7 +22,7 @@ from raytune_ft.envs.rover.simulator import (
     grade,
     verdict,
 )
-from raytune_ft.envs.rover.world import TASKS, clip, make_world
+from raytune_ft.recipes.rover.world import TASKS, clip, make_world
 
 TaskName = Literal["easy", "medium", "hard"]
 _POSITION_NOISE = 0.1

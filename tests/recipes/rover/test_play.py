@@ -7,13 +7,14 @@ from typer.testing import CliRunner
 from raytune_ft.cli.main import app
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
-from raytune_ft.envs.rover.world import make_world
+from raytune_ft.envs.episodes import replay
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
 from raytune_ft.evaluation.episodes import evaluate_episodes, without_replays
-from raytune_ft.report.rover_map import replay
+from raytune_ft.recipes.rover.world import make_world
 from tests.envs.helpers import PLUGINS
 from tests.report.runs import POLICIES, driven
+from tests.rewards.helpers import ROVER
 
 
 def play(*arguments):
@@ -24,16 +25,16 @@ def play(*arguments):
 def test_replays_give_the_scores_of_their_episodes(policy):
     result = driven(policy)
     scores = [score for task in result["tasks"].values() for score in task["scores"]]
-    assert [replay(episode).score for episode in result["replays"]["policy"]] == scores
+    assert [replay(ROVER, episode).score for episode in result["replays"]["policy"]] == scores
     assert without_replays({"driving": result}) == {"driving": driven(policy, replays=False)}
 
 
 def test_a_path_runs_from_the_start_to_the_target():
-    trace = replay(driven("copying")["replays"]["policy"][0])
-    assert trace.moments[0].place == (0, 0) and math.dist(trace.moments[-1].place, make_world("easy", 1).target) < 2
+    trace = replay(ROVER, driven("copying")["replays"]["policy"][0])
+    assert trace.snapshots[0].place == (0, 0) and math.dist(trace.snapshots[-1].place, make_world("easy", 1).target) < 2
 
 
-def test_only_two_episodes_a_task_are_kept_and_only_the_rovers():
+def test_only_two_episodes_a_task_are_kept_and_only_where_they_can_be_drawn():
     pool = InProcessPool(Simulators)
     kept = evaluate_episodes(
         POLICIES["mute"], pool, EnvEval(env={"use": "rover", "tasks": ["hard"]}, episodes=5), replays=True

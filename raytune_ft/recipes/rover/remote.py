@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import httpx
-
 from raytune_ft.core.errors import RunError
-from raytune_ft.envs.rover.actions import Action
-from raytune_ft.envs.rover.options import RoverOptions
-from raytune_ft.envs.rover.simulator import ARRIVED, BATTERY_DEAD, OUT_OF_STEPS, SENSOR_RANGE, Reading
-from raytune_ft.envs.rover.world import TASKS, TERRAINS, wrap
-from raytune_ft.envs.servers import WorthRetrying, http_client, retrying
+from raytune_ft.envs.servers import WorthRetrying, quoted, request, retrying
+from raytune_ft.recipes.rover.actions import Action
+from raytune_ft.recipes.rover.options import RoverOptions
+from raytune_ft.recipes.rover.simulator import ARRIVED, BATTERY_DEAD, OUT_OF_STEPS, SENSOR_RANGE, Reading
+from raytune_ft.recipes.rover.world import TASKS, TERRAINS, wrap
 
 Result = TypeVar("Result")
 
@@ -21,8 +19,8 @@ class RemoteRover:
 
     def __init__(self, options: RoverOptions, task: str, seed: int) -> None:
         assert options.url is not None
-        self._url, self._retries, self._client = options.url, options.retries, http_client(options.url, options.timeout)
-        self._server = f"the rover server at {options.url}"
+        self._url, self._retries, self._timeout = options.url, options.retries, options.timeout
+        self._server = str(options.label())
         self._task, self._seed = TASKS[task], seed
         self._actions: list[Action] = []
         self._reading = self._retrying(self._restart)
@@ -99,15 +97,11 @@ class RemoteRover:
         )
 
     def _post(self, route: str, body: dict[str, Any], **query: str) -> Any:
-        try:
-            reply = self._client.post(route, json=body, params=query)
-        except httpx.RequestError as error:
-            raise WorthRetrying(f"POST {route}: {type(error).__name__}: {error}") from error
+        reply = request(self._url, self._timeout, "POST", route, json=body, params=query)
         if reply.is_success:
             return reply.json()
-        problem = f"POST {route}: status {reply.status_code}, {reply.text!r:.200}"
-        forgotten = route == "/step" and reply.status_code == 404
-        if forgotten or reply.is_server_error or reply.status_code == 429:
+        problem = f"POST {route}: {quoted(reply)}"
+        if route == "/step" and reply.status_code == 404:  # it has forgotten the episode
             raise WorthRetrying(problem)
         raise RunError(f"{self._server} refused a request ({problem}); check the url")
 

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from raytune_ft.envs.rover.world import clip
+from raytune_ft.recipes.rover.world import clip
 
 RANGES = {"thrust": (0.0, 1.0), "steering": (-1.0, 1.0), "brake": (0.0, 1.0), "vertical_thruster": (-0.2, 0.2)}
 _TOLERANCE = 0.5

@@ -2,14 +2,15 @@
 
 import math
 from random import Random
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from raytune_ft.envs.interface import Messages, Turn
-from raytune_ft.envs.rover import drivers, prompt
-from raytune_ft.envs.rover.actions import Action, parse_action, write_action
-from raytune_ft.envs.rover.options import RoverOptions
-from raytune_ft.envs.rover.simulator import ARRIVAL_RADIUS, ARRIVED, TOP_SPEED, Reading, Simulator, Vehicle
-from raytune_ft.envs.rover.world import TASKS, make_world
+from raytune_ft import Replay, Turn
+from raytune_ft.recipes.rover import drivers, picture, prompt
+from raytune_ft.recipes.rover.actions import Action, parse_action, write_action
+from raytune_ft.recipes.rover.options import RoverOptions
+from raytune_ft.recipes.rover.remote import RemoteRover
+from raytune_ft.recipes.rover.simulator import ARRIVAL_RADIUS, ARRIVED, TOP_SPEED, Reading, Simulator, Vehicle
+from raytune_ft.recipes.rover.world import TASKS, make_world
 
 _TURN_RATE = 0.66
 _COLLISION_STEPS = 2.0
@@ -17,6 +18,7 @@ _BATTERY_STEPS = 38.0  # a burst of thrust on hard costs 1.5 of the 2 steps' way
 
 
 class Rover:
+    Options = RoverOptions
     tasks = tuple(TASKS)
     drivers = tuple(drivers.DRIVERS)
     expert = "best"
@@ -27,11 +29,17 @@ class Rover:
         "always left": write_action(Action(1.0, 1.0)),
     }
 
-    def __init__(self, **options: Any) -> None:
-        self._options = RoverOptions.model_construct(**options)  # EnvSpec has checked them
+    def __init__(self, options: RoverOptions) -> None:
+        self._options = options
+        self.draw = None if options.url else picture.draw  # a server has its own worlds
+
+    @staticmethod
+    def is_valid(answer: str) -> bool:
+        return parse_action(answer) is not None
 
     def reset(self, task: str, seed: int) -> Turn:
-        self._vehicle = self._start(task, seed)
+        remote = self._options.url is not None
+        self._vehicle: Vehicle = RemoteRover(self._options, task, seed) if remote else Simulator(make_world(task, seed))
         self._closest = self._best_aim = math.inf
         return self._turn(0.0, valid=True)
 
@@ -46,12 +54,11 @@ class Rover:
     def stray(self, rng: Random) -> str:
         return write_action(drivers.stray(rng))
 
-    def _start(self, task: str, seed: int) -> Vehicle:
-        if self._options.url is None:
-            return Simulator(make_world(task, seed))
-        from raytune_ft.envs.rover.remote import RemoteRover  # httpx is slow to import, and job files load this module
+    def snapshot(self) -> picture.Moment | None:
+        return picture.Moment.of(self._vehicle) if isinstance(self._vehicle, Simulator) else None
 
-        return RemoteRover(self._options, task, seed)
+    def caption(self, replay: Replay) -> str | None:
+        return None if self._options.url else picture.caption(replay)
 
     def _turn(self, reward: float, valid: bool) -> Turn:
         self._reading = reading = self._vehicle.read()
@@ -67,7 +74,7 @@ class Rover:
             outlook=_outlook(reading),
         )
 
-    def _prompt(self, reading: Reading) -> Messages:
+    def _prompt(self, reading: Reading) -> list[dict[str, str]]:
         options = self._options
         system = prompt.SYSTEM if options.system_prompt is None else options.system_prompt
         template = options.user_prompt or prompt.USER + prompt.SUGGESTION * options.suggest_steering

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from raytune_ft.envs.rover.actions import tenths
-from raytune_ft.envs.rover.simulator import Reading
-from raytune_ft.envs.rover.world import TERRAINS, clip
+from raytune_ft.recipes.rover.actions import tenths
+from raytune_ft.recipes.rover.simulator import Reading
+from raytune_ft.recipes.rover.world import TERRAINS, clip
 
 # For prompts in words, which a small model learns to act on far sooner than on numbers.
 AHEAD = 0.7  # rad

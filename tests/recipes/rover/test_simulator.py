@@ -6,9 +6,9 @@ from statistics import fmean
 
 import pytest
 
-from raytune_ft.envs.rover.actions import Action
-from raytune_ft.envs.rover.simulator import ARRIVED, Simulator, grade, verdict
-from raytune_ft.envs.rover.world import TASKS, Ground, World, make_world, ring_of_posts, wrap
+from raytune_ft.recipes.rover.actions import Action
+from raytune_ft.recipes.rover.simulator import ARRIVED, Simulator, grade, verdict
+from raytune_ft.recipes.rover.world import TASKS, Ground, World, make_world, ring_of_posts, wrap
 
 # Episodes recorded from the public Planetary Rover Navigation simulator (Gurram-Bhaskar, MIT licence).
 TRACES = [json.loads(line) for line in Path(__file__).with_name("traces.jsonl").read_text().splitlines()]

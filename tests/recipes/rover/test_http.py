@@ -9,16 +9,16 @@ import httpx
 import pytest
 from fastapi.responses import PlainTextResponse
 
-from raytune_ft.cli.rover import serve
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs import servers
 from raytune_ft.envs.episodes import Episode
-from raytune_ft.envs.rover.actions import Action, write_action
-from raytune_ft.envs.rover.server import make_app
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval, EnvSpec
 from raytune_ft.evaluation.episodes import evaluate_episodes
+from raytune_ft.recipes.rover.actions import Action, write_action
+from raytune_ft.recipes.rover.commands import serve
+from raytune_ft.recipes.rover.server import make_app
 from raytune_ft.rewards.service import Scorers, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from tests.envs.helpers import copying_policy, serving

@@ -6,9 +6,10 @@ from typing import ClassVar
 
 from pydantic import NonNegativeInt
 
+from raytune_ft import Group, Reward
 from raytune_ft.core.answers import after_thinking, python_block
-from raytune_ft.rewards.base import Group, Reward, Row
-from raytune_ft.rewards.code_facts import read_code
+from raytune_ft.recipes.swarm.code_facts import read_code
+from raytune_ft.rewards.base import Row
 
 _IMPL_TAG = re.compile(r"\bIMPL_(?:GRAD_CKPT|FP16|CHUNK|FSDP)\b")
 _OTHER_TAG = re.compile(r"\b(?:BLOCK_ACTION|RESOLVE)\b")

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from raytune_ft.envs.rover.actions import Action
-from raytune_ft.envs.rover.world import EDGE, Point, Task, World, clip, wrap
+from raytune_ft.recipes.rover.actions import Action
+from raytune_ft.recipes.rover.world import EDGE, Point, Task, World, clip, wrap
 
 TOP_SPEED = 5.0
 ARRIVAL_RADIUS = 2.0

@@ -5,11 +5,12 @@ from typing import ClassVar
 
 from pydantic import field_validator
 
+from raytune_ft import Group, Reward
 from raytune_ft.core.answers import after_thinking, python_block
 from raytune_ft.core.errors import did_you_mean
-from raytune_ft.rewards.base import Group, Reward, Row, question_of
-from raytune_ft.rewards.code_facts import read_code
-from raytune_ft.rewards.code_quality import TECHNIQUES, answer_using
+from raytune_ft.recipes.swarm.code_facts import read_code
+from raytune_ft.recipes.swarm.code_quality import TECHNIQUES, answer_using
+from raytune_ft.rewards.base import Row, question_of
 
 _SYMPTOMS = {
     "checkpointing": r"activations?|every layer|longer (?:inputs|sequences|contexts?)",

@@ -1,19 +1,21 @@
 """The rover's options in a job file."""
 
 from string import Formatter
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from raytune_ft import EnvOptions
 from raytune_ft.core.errors import did_you_mean
-from raytune_ft.core.settings import Settings
-from raytune_ft.envs.rover.prompt import prompt_fields
-from raytune_ft.envs.rover.simulator import Simulator
-from raytune_ft.envs.rover.world import make_world
 from raytune_ft.envs.servers import server_url
+from raytune_ft.recipes.rover.prompt import prompt_fields
+from raytune_ft.recipes.rover.simulator import Simulator
+from raytune_ft.recipes.rover.world import make_world
 
 
-class RoverOptions(Settings):
+class RoverOptions(EnvOptions):
+    only_how_it_runs: ClassVar[set[str]] = {"timeout", "retries", "concurrency"}
+
     suggest_steering: bool = True
     system_prompt: str | None = None  # taken as it is; an empty one leaves the system message out
     user_prompt: str | None = None  # a format string over prompt_fields
@@ -44,6 +46,15 @@ class RoverOptions(Settings):
         if not self.suggest_steering and {"steering", "exact_steering"} & set(_named_fields(self.user_prompt or "")):
             raise ValueError("suggest_steering is off, but user_prompt shows the suggested steering")
         return self
+
+    def label(self) -> str | None:
+        return self.url and f"the rover server at {self.url}"
+
+    def episodes_at_once(self) -> int:
+        return self.concurrency if self.url else 1
+
+    def is_known_to_replay(self) -> bool:
+        return self.url is None
 
 
 def _named_fields(template: str) -> list[str]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from random import Random
 
-from raytune_ft.envs.rover.actions import Action
-from raytune_ft.envs.rover.prompt import AHEAD, STOPPED, suggested_steering
-from raytune_ft.envs.rover.simulator import TOP_SPEED, Reading
-from raytune_ft.envs.rover.world import clip
+from raytune_ft.recipes.rover.actions import Action
+from raytune_ft.recipes.rover.prompt import AHEAD, STOPPED, suggested_steering
+from raytune_ft.recipes.rover.simulator import TOP_SPEED, Reading
+from raytune_ft.recipes.rover.world import clip
 
 
 def rule(reading: Reading, rng: Random) -> Action:

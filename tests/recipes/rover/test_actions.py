@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytune_ft.envs.rover.actions import RANGES, Action, parse_action, write_action
+from raytune_ft.recipes.rover.actions import RANGES, Action, parse_action, write_action
 
 
 def answer(thrust="1", steering="0", brake="0", vertical="0"):

@@ -1,0 +1,1 @@
+"""Rewards for an agent that fixes GPU memory incidents."""
