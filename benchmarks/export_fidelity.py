@@ -1,4 +1,4 @@
-"""The figures behind an export's verification limits and defaults.
+"""The measurements behind an export's verification limits and defaults.
 
 python benchmarks/export_fidelity.py kinds    each GGUF kind against the merged model; needs llama.cpp
 python benchmarks/export_fidelity.py qlora    trains a QLoRA adapter, and merges it in each way
@@ -63,8 +63,8 @@ def kinds(scratch: Path) -> None:
         Conversion(kind).write(merged, file, tokenizer, "model", lambda: None)
         found.problems.clear()
         found.compare_gguf(file, kind)
-        figures = f"KL {found.metrics['gguf_kl']:.2g}  top-1 {found.metrics['gguf_top1']:.3f}"
-        print(f"{kind:7} {file.stat().st_size / 1e6:4.0f} MB  {figures}", *found.problems, flush=True)
+        metrics = f"KL {found.metrics['gguf_kl']:.2g}  top-1 {found.metrics['gguf_top1']:.3f}"
+        print(f"{kind:7} {file.stat().st_size / 1e6:4.0f} MB  {metrics}", *found.problems, flush=True)
 
 
 def qlora(scratch: Path) -> None:

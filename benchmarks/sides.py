@@ -81,7 +81,7 @@ def _speed_up(trainer: Any, side: str) -> None:
         from raytune_ft import accelerate
 
         if reason := accelerate(trainer).reason:
-            raise RunError(f"the fast path stepped aside: {reason}")
+            raise RunError(f"the fast path fell back: {reason}")
     elif side == "head":
         from raytune_ft.speed.checks import causal_lm
         from raytune_ft.speed.fused import checked_forward, has_fused_head
@@ -136,7 +136,7 @@ def _drive(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str,
 
         generator = Generator(model, [tokenizer.eos_token_id], tokenizer.pad_token_id)
         if not generator.enabled:
-            raise RunError(f"the fast sampler stepped aside: {generator.reason}")
+            raise RunError(f"the fast sampler fell back: {generator.reason}")
 
     def policy(waiting: list) -> list[str]:
         chats = [each.prompt for each in waiting]

@@ -1,7 +1,7 @@
-"""`train.report_to`: copies a stage's logs to TensorBoard, W&B and MLflow.
+"""Experiment trackers (`train.report_to`): copies a stage's logs to TensorBoard, W&B and MLflow.
 
 A thread follows the stage's own files. So a slow tracker never holds up a step, and one that is added halfway gets
-the earlier steps too. Other trackers are left to Transformers' callbacks.
+the earlier steps too. Transformers' callbacks, which serve the other trackers, would send a resumed step twice.
 """
 
 import json
@@ -48,7 +48,10 @@ def left_to_transformers(stage: TrainingStage) -> list[str]:
 
 def check_trackers(stage: TrainingStage, *, will_run: bool) -> list[str]:
     """Raises InputError for a tracker that is unknown or missing. Returns warnings."""
-    from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+    from transformers.integrations.integration_utils import (
+        INTEGRATION_TO_CALLBACK,
+        get_available_reporting_integrations,
+    )
 
     warnings = []
     for name in asked_for(stage):
@@ -63,7 +66,7 @@ def check_trackers(stage: TrainingStage, *, will_run: bool) -> list[str]:
                 require(name, extra=name, wanted_for="train.report_to")
             elif not is_installed(name):
                 warnings.append(f"{name} is not installed, so the stage can't run here: {install_command(name)}")
-        elif not _transformers_finds(name):
+        elif name not in get_available_reporting_integrations():
             warnings.append(
                 f"the tracker '{name}' is not installed here, so the stage would fail: "
                 "install it, or set train.report_to=none"
@@ -139,7 +142,7 @@ class _Follower:
             except Exception as error:
                 self._faults.setdefault(name, _describe(error))
         return [
-            f"the run in {name} may be incomplete, though metrics.jsonl is whole: {fault}"
+            f"the run in {name} may be incomplete, though metrics.jsonl is complete: {fault}"
             for name, fault in self._faults.items()
         ]
 
@@ -151,9 +154,11 @@ class _Follower:
         if (total := self._task.folder.progress().get("total_steps")) is None:
             return
         self._read()
-        whole = self._newest_step - self._may_still_grow(total, ending)
+        settled = self._newest_step - self._may_still_grow(total, ending)
         for name, run in self._runs.items():
-            points = [self._points[step] for step in sorted(self._points) if self._known[name]["step"] < step <= whole]
+            points = [
+                self._points[step] for step in sorted(self._points) if self._known[name]["step"] < step <= settled
+            ]
             if not points:
                 continue
             try:
@@ -233,12 +238,6 @@ def _by_dotted_path(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _describe(error: Exception) -> str:
     return masked(" ".join(f"{type(error).__name__}: {error}".split())).replace(f"{PLACEHOLDER}@", "")[:400]
-
-
-def _transformers_finds(name: str) -> bool:
-    from transformers.integrations import get_available_reporting_integrations
-
-    return name in get_available_reporting_integrations()
 
 
 def _may_have_wandb_login() -> bool:

@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.cluster import PATIENCE, Cluster
+
+pytestmark = pytest.mark.cluster
 
 DRIVER = """
 import json, pathlib, sys, time, ray

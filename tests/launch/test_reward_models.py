@@ -15,7 +15,7 @@ from tests.rewards.classifiers import save_classifier
 
 GROUPS = [({"prompt": "a"}, ["1", "the dog"], None), ({"prompt": "b"}, ["fox"], None)]
 IN_ACTORS = f"""
-import json, pathlib, pickle, ray
+import json, pathlib, time, ray
 from raytune_ft.launch.actors import Pools
 from raytune_ft.launch.placement import place
 from raytune_ft.launch.reward_models import RewardModels
@@ -32,6 +32,9 @@ with Runtime(pathlib.Path("log")) as private:
     scorers = ray.get(ray.put(pools.scorers))
     scores = score_groups(scorers, job.stages["learn"].rewards, None, {GROUPS}).result()
     reserved = ray.cluster_resources()["CPU"] - ray.available_resources().get("CPU", 0)
+    pools.stop()
+    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
+        time.sleep(0.1)
     pathlib.Path("found.json").write_text(json.dumps([scores, reserved]))
 """
 
@@ -80,7 +83,7 @@ def test_a_model_without_actors_is_not_loaded_by_the_other_scorers(tmp_path):
         )
 
 
-def test_in_its_own_actor_it_scores_the_same_and_holds_its_resources(tmp_path, monkeypatch):
+def test_in_its_own_actor_it_scores_the_same_and_holds_its_resources_until_stopped(tmp_path, monkeypatch):
     save_classifier(tmp_path / "judge", "bert")
     job = job_with(tmp_path, {"scorers": 1}, model=str(tmp_path / "judge"), cpus=0.5)
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # keeps any Ray from asking for cloud metadata

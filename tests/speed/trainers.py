@@ -73,7 +73,7 @@ class Run(TrainerCallback):
 
 
 def assert_same_training(make_trainer, tolerance=1e-3, per_micro_batch=()):
-    """`per_micro_batch` names logged figures that TRL averages over micro-batches, which regrouping changes."""
+    """`per_micro_batch` names logged metrics that TRL averages over micro-batches, which regrouping changes."""
     plain, fast = Run(make_trainer(), fast=False), Run(make_trainer(), fast=True)
     assert len(plain.logs) == len(plain.gradients) >= 2
     for found, expected in zip(fast.logs, plain.logs, strict=True):

@@ -41,7 +41,7 @@ def offline(tmp_path, monkeypatch):
 
 
 def in_tensorboard(folder):
-    """Each run's name, with its (figure, step, value) as they were written."""
+    """Each run's name, with its (metric, step, value) as they were written."""
     loader = pytest.importorskip("tensorboard.backend.event_processing.event_file_loader").LegacyEventFileLoader
     runs = {}
     for file in sorted(folder.rglob("events.out.*")):
@@ -82,12 +82,12 @@ def in_mlflow(run):
     return found, {found.info.run_name: [(one.key, one.step, one.value) for one in history]}
 
 
-def curve(points, figure):
-    return sorted((step, value) for name, step, value in points if name == figure)
+def curve(points, metric):
+    return sorted((step, value) for name, step, value in points if name == metric)
 
 
-def logs(file, figure):
-    return [(row["step"], pytest.approx(row[figure], rel=1e-6)) for row in read_rows(file)]
+def logs(file, metric):
+    return [(row["step"], pytest.approx(row[metric], rel=1e-6)) for row in read_rows(file)]
 
 
 def test_each_tracker_gets_one_run_with_each_step_once_across_a_crash_and_a_stop(tmp_path, tiny_llama):
