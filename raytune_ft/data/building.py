@@ -16,9 +16,8 @@ from raytune_ft.data.examples import CONTEXT, NO_TRAINED_TOKENS, SCHEMAS
 from raytune_ft.data.intake import Intake, Rows, feeds_of
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report, Sample
-from raytune_ft.data.selection import Indices, generator, repeated
 from raytune_ft.data.shapes import Kind
-from raytune_ft.data.split import IN_VALIDATION, TRAINED_BEFORE, Split, trained_hashes
+from raytune_ft.data.split import IN_VALIDATION, TRAINED_BEFORE, Indices, Split, generator, repeated, trained_hashes
 from raytune_ft.data.writing import Packer, Totals, samples_of, write_examples
 from raytune_ft.stage.trained_prompts import add_trained_prompts
 

@@ -218,7 +218,7 @@ class Renderer:
         if self._is_formatted(text + completion if prompt.verbatim else text, is_prompt=not prompt.verbatim):
             return text, completion
         separator = "" if text[-1:].isspace() else prompt.separator
-        given = self.control.in_plain_text(text, bos=self._own_bos(text), is_whole=False)
+        given = self.control.in_plain_text(text, bos=self._own_bos(text), is_complete=False)
         return given + separator, self.control.in_plain_text(completion)
 
     def _is_formatted(self, text: str, *, is_prompt: bool) -> bool:

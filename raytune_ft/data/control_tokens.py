@@ -68,14 +68,14 @@ class ControlTokens:
         real = set() if role == "tool" else self._markers
         return self.as_text(text, real - self._special if role == "user" else real)
 
-    def in_plain_text(self, text: str, *, bos: str = "", is_whole: bool = True) -> str:
-        """For text that no template wraps. It may start with `bos`, and if it is whole, end with an EOS."""
+    def in_plain_text(self, text: str, *, bos: str = "", is_complete: bool = True) -> str:
+        """For text that no template wraps. It may start with `bos`, and if it is complete, end with an EOS."""
         if not self.found_in(text):
             return text
         start = 0
         while bos and text.startswith(bos, start):
             start += len(bos)
-        ends = [self._tokenizer.eos_token, *filter(_END_OF_TEXT.search, self._special)] if is_whole else []
+        ends = [self._tokenizer.eos_token, *filter(_END_OF_TEXT.search, self._special)] if is_complete else []
         body = text[start:].rstrip()
         end = start + min((len(body.removesuffix(one)) for one in ends if one), default=len(body))
         return text[:start] + self.as_text(text[start:end], self._markers) + text[end:]

@@ -10,22 +10,12 @@ from typing import Any
 import pyarrow as pa
 
 from raytune_ft.data.chat import Tokens
-from raytune_ft.data.columns import BadRow, Fields
+from raytune_ft.data.columns import BadRow, Dropped, Fields
 from raytune_ft.data.mcq import McqEncoder
+from raytune_ft.data.messages import holds_an_answer
 from raytune_ft.data.questions import Counting, Question, question_of
 from raytune_ft.data.rendering_settings import Rendering
-from raytune_ft.data.shapes import (
-    Dropped,
-    Exchange,
-    Kind,
-    Pair,
-    Prompt,
-    document_of,
-    pair_of,
-    prompt_of,
-    supervised_of,
-)
-from raytune_ft.data.templated import holds_an_answer
+from raytune_ft.data.shapes import Exchange, Kind, Pair, Prompt, document_of, pair_of, prompt_of, supervised_of
 
 IGNORED = -100
 NO_TRAINED_TOKENS = "no trained tokens"

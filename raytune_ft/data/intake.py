@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import BadRow
+from raytune_ft.data.columns import BadRow, Dropped
 from raytune_ft.data.examples import ExampleMaker, Shape, TooLong, shape_of
 from raytune_ft.data.left_over import unused_columns
 from raytune_ft.data.prompt_hashes import prompt_hashes, system_prompt_of
 from raytune_ft.data.questions import Counting, Question
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.rows import Row, counting_of, more_bad_rows, rows_and_faults, rows_of
-from raytune_ft.data.shapes import Dropped, Kind
+from raytune_ft.data.shapes import Kind
 from raytune_ft.data.sources import Source
 
 Rows = Sequence[Source] | Sequence[dict[str, Any]]

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, read a row at a time."""
+"""JSON Lines and JSON arrays, read a row at a time. A streaming parser such as ijson would name no line."""
 
 import json
 import re

@@ -29,6 +29,14 @@ _KEYS = {
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from)["']\s*:""")
+# As ChatML, Llama, Gemma, Phi, Mistral, DeepSeek and HH-RLHF open a system or user turn.
+_TEMPLATED_TURN = re.compile(
+    r"(?:<[^<>\s]{3,30}>(system|user)(?:<\|[^<>\s]{3,30}>|\n)|<[|｜](system|user|User)[|｜]>|\[INST\]|\n\nHuman:)"
+    r"(.*?)(?=<[|｜][^<>\s]{3,30}>|<end_of_turn>|</s>|\[/INST\]|\n\nAssistant:|\Z)",
+    re.DOTALL,
+)
+_ANSWER_HEADING = re.compile(r"^(?:#+ *)?(?:Response|Answer|Assistant|Output|A) ?:", re.MULTILINE | re.IGNORECASE)
+_OPENING_CHARACTERS = 100
 
 
 def as_text(value: Any, field: str) -> str:
@@ -195,3 +203,16 @@ def as_tools(value: Any) -> list[dict[str, Any]] | None:
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("the tools should be a list of JSON schemas")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def prompt_turns(text: str) -> list[Message]:
+    """The system and user turns of a text that has been through any chat template. None in a plain text."""
+    if not _TEMPLATED_TURN.search(text, endpos=_OPENING_CHARACTERS):
+        return []
+    turns = _TEMPLATED_TURN.findall(text)
+    return [{"role": (one or other or "user").lower(), "content": said.strip()} for one, other, said in turns]
+
+
+def holds_an_answer(text: str) -> bool:
+    """Whether it is a prompt and its answer in one text, and not a plain document."""
+    return bool(prompt_turns(text) or _ANSWER_HEADING.search(text))

@@ -81,11 +81,11 @@ def prepare(
         require_unchanged()
         return report
 
-    if not _is_whole(folder):
+    if not _is_complete(folder):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                if not _is_whole(folder):
+                if not _is_complete(folder):
                     _build(folder, build)
         except OSError as error:
             raise RunError(
@@ -105,7 +105,7 @@ def _build(folder: Path, build: Callable[[Path], Report]) -> None:
         write_json(scratch / _REPORT, {"report": report.to_json(), "sizes": sizes})
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     """An Arrow stream that was cut short can still open, with fewer rows."""
     try:
         sizes = json.loads((folder / _REPORT).read_text(encoding="utf-8"))["sizes"]

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from raytune_ft.data.columns import Fields
 from raytune_ft.data.examples import Shape
-from raytune_ft.data.messages import Message
+from raytune_ft.data.messages import Message, prompt_turns
 from raytune_ft.data.questions import Question, options_of, question_text
 from raytune_ft.data.shapes import Exchange, Pair, Prompt
-from raytune_ft.data.templated import prompt_turns
 
 _OPTION_LABEL = re.compile(r"^\(?(?:[A-Za-z][).:]|\d{1,2}(?:\)|[.:]\s))")
 

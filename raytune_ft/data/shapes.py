@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 import regex
 
-from raytune_ft.data.columns import BadRow, Fields, is_filled, plain_name
-from raytune_ft.data.columns import Dropped as Dropped
+from raytune_ft.data.columns import BadRow, Dropped, Fields, is_filled, plain_name
 from raytune_ft.data.messages import (
     Message,
     as_json_text,

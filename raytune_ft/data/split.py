@@ -1,4 +1,4 @@
-"""The train/validation split: a held-out prompt is one that neither this stage nor an earlier one trains on."""
+"""The train/validation split, and repeats. A held-out prompt is one that no stage so far trains on."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.intake import Intake
-from raytune_ft.data.selection import generator
 from raytune_ft.stage.trained_prompts import Hashes
 
+Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 IN_VALIDATION = "prompt is also in validation"
@@ -63,7 +63,23 @@ class Split:
         return np.isin(hashes[:, max(1, level)], self.trained_before)
 
 
-def trained_hashes(intake: Intake, rows: NDArray[np.int64]) -> Hashes:
+def generator(seed: int, purpose: str) -> np.random.Generator:
+    return np.random.default_rng([seed % 2**64, *purpose.encode()])
+
+
+def repeated(intake: Intake, held: Mask, seed: int) -> Indices:
+    """A repeat of 2.5 gives every row of its source twice, and a seeded half of them a third time."""
+    random = generator(seed, "repeat")
+    parts = []
+    for source, span in intake.sources:
+        rows = span.start + np.flatnonzero(~held[span.start : span.stop])
+        if len(rows):
+            times, extra = divmod(max(1, round(source.repeat * len(rows))), len(rows))
+            parts += [np.tile(rows, times), np.sort(random.choice(rows, extra, replace=False))]
+    return np.concatenate(parts)
+
+
+def trained_hashes(intake: Intake, rows: Indices) -> Hashes:
     """What later stages need in order to know these rows again."""
     hashes = _table(intake)
     return np.unique(hashes[rows, : max(3, _level(hashes) + 1)])

@@ -1,4 +1,7 @@
-"""CSV and TSV. Every cell stays text, and every row is yielded, if only to be counted."""
+"""CSV and TSV. Every cell stays text, and every row is yielded, if only to be counted.
+
+The separator is the one under which the header names known columns. A sniffer would cut prose at its punctuation.
+"""
 
 import csv
 import io

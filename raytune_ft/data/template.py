@@ -7,13 +7,11 @@ from typing import Any
 
 from raytune_ft.data.columns import BadRow
 from raytune_ft.data.messages import Message
-from raytune_ft.data.tool_preamble import tool_preamble
-from raytune_ft.data.tool_turns import ToolRules
+from raytune_ft.data.tool_turns import USER, ToolRules, tool_preamble
 
 Tools = list[dict[str, Any]] | None
 
 PROBE = "Zq7probe"
-_USER: Message = {"role": "user", "content": "Zq7user"}
 ASSISTANT: Message = {"role": "assistant", "content": PROBE}
 _SYSTEM: Message = {"role": "system", "content": "Zq7system"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": []}
@@ -45,20 +43,14 @@ class Template:
 
     def tool_preamble(self) -> str:
         """What makes the template itself write tools as training does. Empty where it has a place for all of them."""
-        rules = self.tool_rules([_TOOL])
-        return tool_preamble(
-            schemas=not self.keeps_tools,
-            calls=not rules.writes_calls,
-            results=not rules.writes_results,
-            alternates=rules.alternates,
-        )
+        return tool_preamble(self.tool_rules([_TOOL]), keeps_tools=self.keeps_tools)
 
     def reads(self, variable: str) -> bool:
         return bool(re.search(rf"\{{[{{%](?:(?![}}%]\}}).)*?(?<![\w.]){re.escape(variable)}\b", self.text, re.DOTALL))
 
     @cached_property
     def thinks(self) -> bool:
-        return self.writes_reasoning or bool(OPEN_THOUGHT.search(self._tried([_USER], generation=True)[-40:]))
+        return self.writes_reasoning or bool(OPEN_THOUGHT.search(self._tried([USER], generation=True)[-40:]))
 
     @cached_property
     def ends_in_text(self) -> bool:
@@ -72,13 +64,13 @@ class Template:
     @cached_property
     def sample(self) -> str:
         """An ordinary conversation, as the template writes it."""
-        return self._tried([_USER, ASSISTANT, _USER])
+        return self._tried([USER, ASSISTANT, USER])
 
     @cached_property
     def sample_call(self) -> str:
         """A turn with reasoning and a call, as the template writes it."""
         written = self._tried(self._rules.sample(reasoning_content="Zq7thought")) if self._rules.writes_calls else ""
-        return written.partition(_USER["content"])[2]
+        return written.partition(USER["content"])[2]
 
     @cached_property
     def text(self) -> str:
@@ -88,17 +80,17 @@ class Template:
     @cached_property
     def _around_answer(self) -> tuple[str, bool, str]:
         """What stands between a question and its answer, whether a space follows it, and what ends the answer."""
-        before, _, after = self.sample.partition(_USER["content"])[2].partition(PROBE)
-        before_writing = self._tried([_USER], generation=True).partition(_USER["content"])[2]
-        closer = after[: shared_length(after, self._tried([_USER, ASSISTANT]).partition(PROBE)[2])]
+        before, _, after = self.sample.partition(USER["content"])[2].partition(PROBE)
+        before_writing = self._tried([USER], generation=True).partition(USER["content"])[2]
+        closer = after[: shared_length(after, self._tried([USER, ASSISTANT]).partition(PROBE)[2])]
         return before[: shared_length(before, before_writing)].strip(), before.endswith(" "), closer.strip()
 
     @cached_property
     def _openings(self) -> tuple[str, ...]:
         """The first line of a conversation, less the BOS: before a question, a system prompt or a later question."""
-        first = [self._tried([one, *more]).partition(one["content"]) for one, *more in ([_USER], [_SYSTEM, _USER])]
-        later = self.sample.partition(PROBE)[2].removeprefix(self._tried([_USER, ASSISTANT]).partition(PROBE)[2])
-        heads = [head for head, found, _ in (*first, later.partition(_USER["content"])) if found]
+        first = [self._tried([one, *more]).partition(one["content"]) for one, *more in ([USER], [_SYSTEM, USER])]
+        later = self.sample.partition(PROBE)[2].removeprefix(self._tried([USER, ASSISTANT]).partition(PROBE)[2])
+        heads = [head for head, found, _ in (*first, later.partition(USER["content"])) if found]
         # DeepSeek's system prompt follows the BOS, with no header.
         return tuple(filter(None, ((self._without_bos(head) or head.strip()).partition("\n")[0] for head in heads)))
 
@@ -118,7 +110,7 @@ class Template:
 
     @cached_property
     def closer(self) -> str:
-        _, found, closer = self.apply([_USER, ASSISTANT], None, False).partition(PROBE)
+        _, found, closer = self.apply([USER, ASSISTANT], None, False).partition(PROBE)
         if not found:
             raise BadRow("the chat template doesn't write the assistant's content")
         return closer
@@ -131,7 +123,7 @@ class Template:
         return self._between("user")
 
     def _between(self, role: str) -> str:
-        text = self.apply([_USER, ASSISTANT, {"role": role, "content": "Zq7next"}], None, False)
+        text = self.apply([USER, ASSISTANT, {"role": role, "content": "Zq7next"}], None, False)
         return text.partition(PROBE)[2].partition("Zq7next")[0]
 
     def apply(self, messages: list[Message], tools: Tools, generation: bool) -> str:
@@ -153,7 +145,7 @@ class Template:
 
     @cached_property
     def _after_reasoning(self) -> str:
-        return self._tried([_USER, ASSISTANT | {"reasoning_content": "Zq7thought"}]).partition("Zq7thought")[2]
+        return self._tried([USER, ASSISTANT | {"reasoning_content": "Zq7thought"}]).partition("Zq7thought")[2]
 
     @property
     def writes_reasoning(self) -> bool:
@@ -166,19 +158,19 @@ class Template:
 
     @cached_property
     def keeps_tools(self) -> bool:
-        return PROBE in self._tried([_USER], [_TOOL])
+        return PROBE in self._tried([USER], [_TOOL])
 
     @cached_property
     def writes_developer(self) -> bool:
-        return "Zq7system" in self._tried([_SYSTEM | {"role": "developer"}, _USER])
+        return "Zq7system" in self._tried([_SYSTEM | {"role": "developer"}, USER])
 
     @cached_property
     def drops_system(self) -> bool:
-        return self._drops([_SYSTEM, _USER])
+        return self._drops([_SYSTEM, USER])
 
     @cached_property
     def drops_later_system(self) -> bool:
-        return self._drops([_USER, ASSISTANT, _SYSTEM, _USER])
+        return self._drops([USER, ASSISTANT, _SYSTEM, USER])
 
     def _drops(self, messages: list[Message]) -> bool:
         """Without a word, that is: a template that refuses gives its own reason."""

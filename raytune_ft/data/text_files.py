@@ -23,6 +23,7 @@ Parsed = tuple[int, dict[str, Any] | BadRow | Dropped]
 
 _DOCUMENT_CHARACTERS = 100_000
 _UNDECODED = re.compile("[\udc80-\udcff]")
+# By content alone: a download is often unpacked on the way and keeps its .gz, and xopen would go by that.
 _OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _NOT_TEXT = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",

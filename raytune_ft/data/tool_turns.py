@@ -1,4 +1,7 @@
-"""Brings tool calls and their results to the form that a chat template can write."""
+"""Brings tool calls and their results to the form that a chat template can write.
+
+Where it has no place for them they become text: in Python for training, and alike in Jinja for a served model.
+"""
 
 import json
 from collections.abc import Callable
@@ -15,7 +18,42 @@ WRITES_TOOLS = "the chat template has no place for tools, so they are written as
 ONE_CALL = "the chat template takes one tool call a turn, so parallel calls are trained one after another"
 LOSES_TEXT = "the chat template has no place for text beside a tool call, so only the call is trained"
 _ID_LENGTH = 9  # Mistral's rule, and the only one known
-_USER: Message = {"role": "user", "content": "Zq7user"}
+USER: Message = {"role": "user", "content": "Zq7user"}
+_JINJA_TURNS = r"""
+{%- set as_text = namespace(needed=false, messages=[], role='', content='') %}
+{%- for m in messages %}
+    {%- if m.role == 'tool' or m.tool_calls %}{%- set as_text.needed = true %}{%- endif %}
+{%- endfor %}
+{%- if as_text.needed %}
+    {%- for m in messages %}
+        {%- set as_text.role = m.role %}
+        {%- set as_text.content = m.content or '' %}
+        {%- if m.role == 'tool' %}
+            {%- set as_text.role = 'user' %}
+            {%- set as_text.content = '<tool_response>\n' ~ as_text.content ~ '\n</tool_response>' %}
+        {%- endif %}
+        {%- for call in (m.tool_calls if calls_as_text and m.tool_calls else []) %}
+            {%- set given = call.function.arguments %}
+            {%- set as_text.content = as_text.content ~ ('\n' if as_text.content else '')
+                ~ '<tool_call>\n{"name": ' ~ (call.function.name | tojson)
+                ~ ', "arguments": ' ~ (given if given is string else given | tojson) ~ '}\n</tool_call>' %}
+        {%- endfor %}
+        {%- if merges_turns and as_text.messages and as_text.messages[-1].role == as_text.role %}
+            {%- set as_text.content = as_text.messages[-1].content ~ '\n' ~ as_text.content %}
+            {%- set as_text.messages = as_text.messages[:-1] %}
+        {%- endif %}
+        {%- set as_text.messages = as_text.messages + [
+            m if m.tool_calls and not calls_as_text else {'role': as_text.role, 'content': as_text.content}] %}
+    {%- endfor %}
+    {%- set messages = as_text.messages %}
+{%- endif %}"""
+_JINJA_SCHEMAS = r"""
+{%- if tools %}
+    {%- set listed = namespace(text='<tools>\n') %}
+    {%- for tool in tools %}{%- set listed.text = listed.text ~ (tool | tojson) ~ '\n' %}{%- endfor %}
+    {%- set opening = listed.text ~ '</tools>\n\n' ~ messages[0].content %}
+    {%- set messages = [{'role': messages[0].role, 'content': opening}] + messages[1:] %}
+{%- endif %}"""
 
 
 class ToolRules:
@@ -44,7 +82,7 @@ class ToolRules:
 
     def sample(self, **more: Any) -> list[Message]:
         """A question and a call, in the form that the template takes."""
-        return [_USER, self._calling(_call(1), **more)]
+        return [USER, self._calling(_call(1), **more)]
 
     def _round(self, message: Message, results: list[Message], place: int) -> list[Message]:
         """One turn of calls, with its results."""
@@ -99,7 +137,7 @@ class ToolRules:
     @cached_property
     def _wants_json(self) -> bool:
         """Some templates join the arguments to other text, and fail on a mapping."""
-        return "Zq7call1" not in self._write([_USER, {"role": "assistant", "content": "", "tool_calls": [_call(1)]}])
+        return "Zq7call1" not in self._write([USER, {"role": "assistant", "content": "", "tool_calls": [_call(1)]}])
 
     @cached_property
     def writes_results(self) -> bool:
@@ -111,7 +149,7 @@ class ToolRules:
 
     @cached_property
     def _takes_several(self) -> bool:
-        written = self._write([_USER, self._calling(_call(1), _call(2))])
+        written = self._write([USER, self._calling(_call(1), _call(2))])
         return "Zq7call1" in written and "Zq7call2" in written
 
     @cached_property
@@ -133,15 +171,22 @@ class ToolRules:
 
     @cached_property
     def alternates(self) -> bool:
-        return not self._write([_USER, _USER])
+        return not self._write([USER, USER])
 
     def _takes_round(self, call: Call) -> bool:
         results = [_linked({"role": "tool", "content": "Zq7result"}, call)] if self.writes_results else []
-        return "Zq7call1" in self._write([_USER, self._calling(call), *results])
+        return "Zq7call1" in self._write([USER, self._calling(call), *results])
 
     def _calling(self, *calls: Call, **more: Any) -> Message:
         given = [_with_arguments_as_json(call) if self._wants_json else call for call in calls]
         return {"role": "assistant", "content": "", "tool_calls": given, **more}
+
+
+def tool_preamble(rules: ToolRules, *, keeps_tools: bool) -> str:
+    """Jinja to put before the template. It leaves a conversation without tools as it is."""
+    flags = f"{{%- set calls_as_text = {not rules.writes_calls} %}}{{%- set merges_turns = {rules.alternates} %}}"
+    turns = "" if rules.writes_calls and rules.writes_results else flags.lower() + _JINJA_TURNS
+    return turns + ("" if keeps_tools else _JINJA_SCHEMAS)
 
 
 def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:

@@ -34,7 +34,7 @@ class Turns:
         self.template, self._reasoning, self._notes = template, reasoning, notes
 
     def fitted(self, messages: list[Message], tools: Tools) -> list[Message]:
-        """The conversation in a form that the template writes whole. `prompt` and `turn` take it so."""
+        """The conversation in a form that the template writes in full. `prompt` and `turn` take it so."""
         messages = [self._fitted_role(message, place) for place, message in enumerate(messages)]
         if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
             messages = self.template.tool_rules(tools).fitted(messages)
@@ -45,8 +45,8 @@ class Turns:
 
     def turn(self, history: list[Message], message: Message, tools: Tools) -> tuple[str, str]:
         """What the model is given before this turn, and what it should write, up to the token that ends the turn."""
-        prompt, whole = self.prompt(history, tools), self._render([*history, message], tools)
-        content, written = message["content"], whole[shared_length(prompt, whole) :]
+        prompt, full = self.prompt(history, tools), self._render([*history, message], tools)
+        content, written = message["content"], full[shared_length(prompt, full) :]
         thought, closed, _ = content.partition("</think>")
         inline = thought.strip().removeprefix("<think>").strip() if closed else ""
         apart = message.get("reasoning_content", "").strip()
@@ -56,9 +56,7 @@ class Turns:
             raise BadRow(NO_REASONING)
         if inline and inline not in written:
             return prompt, self._ended(self._with_stripped_thought(prompt, history, message, tools), message)
-        turn = (
-            whole[len(prompt) :] if whole.startswith(prompt) else self._written_after(prompt, history, message, tools)
-        )
+        turn = full[len(prompt) :] if full.startswith(prompt) else self._written_after(prompt, history, message, tools)
         return prompt, self._ended(turn, message)
 
     def _with_stripped_thought(self, prompt: str, history: list[Message], message: Message, tools: Tools) -> str:
@@ -75,15 +73,15 @@ class Turns:
 
     def _written_after(self, prompt: str, history: list[Message], message: Message, tools: Tools) -> str:
         """The turn, where the template writes what comes before a finished turn differently from a prompt."""
-        whole = self._render([*history, message], tools)
+        full = self._render([*history, message], tools)
         # Earlier turns may be rewritten, as gpt-oss drops their analysis: then compare only what follows them.
         marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + "Zq7last"}]
         _, found, header = self.prompt(marked, tools).rpartition("Zq7last")
         after = self._render([*marked, message], tools).rpartition("Zq7last")[2]
-        if found and after.startswith(header) and whole.endswith(after[len(header) :]):
+        if found and after.startswith(header) and full.endswith(after[len(header) :]):
             return after[len(header) :]
         head = self._render([*history, ASSISTANT], tools).rpartition(PROBE)[0]
-        turn = whole[shared_length(head if prompt.endswith(" ") else head.rstrip(" "), whole) :]
+        turn = full[shared_length(head if prompt.endswith(" ") else head.rstrip(" "), full) :]
         if not (opened := OPEN_THOUGHT.search(prompt[-40:])):
             return turn
         closing = f"{opened[1][0]}/{opened[1][1:]}"

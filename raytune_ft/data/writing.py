@@ -15,7 +15,7 @@ from raytune_ft.data.control_tokens import AS_TEXT, MARK
 from raytune_ft.data.examples import Example
 from raytune_ft.data.intake import Intake
 from raytune_ft.data.report import Sample
-from raytune_ft.data.selection import Indices
+from raytune_ft.data.split import Indices
 
 _BATCH_TOKENS = 1 << 16
 _BATCHES_JOINED = 32
