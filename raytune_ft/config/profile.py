@@ -73,7 +73,7 @@ class ClusterProfile(Settings):
         if info.data.get("address", LOCAL) == LOCAL:
             return os.path.normpath(job_folder(info) / Path(storage).expanduser())
         if not storage.startswith("/"):
-            raise ValueError("should be a URI, or the whole path of a folder that every node has")
+            raise ValueError("should be a URI, or the absolute path of a folder that every node has")
         return storage
 
     @field_validator("pass_env")
@@ -86,10 +86,10 @@ class ClusterProfile(Settings):
 
     @field_validator("shared_paths")
     @classmethod
-    def _whole_paths(cls, paths: list[str]) -> list[str]:
+    def _absolute_paths(cls, paths: list[str]) -> list[str]:
         for at, path in enumerate(paths):
             if not path.startswith("/"):
-                raise error_at(at, f"should be a whole path, as the nodes see it, not '{path}'")
+                raise error_at(at, f"should be an absolute path, as the nodes see it, not '{path}'")
         return paths
 
     @model_validator(mode="after")

@@ -11,18 +11,17 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pydantic import BaseModel
-
 from raytune_ft.config.document import Document, Keys
 from raytune_ft.config.job import Job, override
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
-from raytune_ft.core.files import read_json
 from raytune_ft.core.masking import VARIABLE_PREFIX
-from raytune_ft.core.secrets import references
+from raytune_ft.core.secrets import leaves, references
+from raytune_ft.core.settings import nested_values
 from raytune_ft.data.sources import Source
 from raytune_ft.launch.variables import STAND_IN
-from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, model_files
+from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base
+from raytune_ft.pipeline.inputs import Input
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
 
@@ -111,13 +110,10 @@ def spells_out_secrets(document: Document) -> bool:
     )
 
 
-def _texts(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
-    if isinstance(value, str):
-        if (keys[0] != "sweep" or _is_swept(keys)) and keys[-1] not in _PROGRAMS:
-            yield keys, value
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, (*keys, str(key)))
+def _texts(values: Any) -> Iterator[tuple[Keys, str]]:
+    for keys, leaf in leaves(values):
+        if isinstance(leaf, str) and (keys[0] != "sweep" or _is_swept(keys)) and keys[-1] not in _PROGRAMS:
+            yield keys, leaf
 
 
 def _is_swept(keys: Keys) -> bool:
@@ -139,7 +135,7 @@ def _with_stand_ins(document: Document, shared: Sequence[PurePosixPath]) -> Docu
 
 
 def _locate(text: str, folder: Path) -> tuple[Path, str] | None:
-    """The whole path or pattern that a text could stand for, and a plug-in's `:thing`."""
+    """The absolute path or pattern that a text could stand for, and a plug-in's `:thing`."""
     with suppress(OSError, ValueError, RuntimeError, ImportError):  # most texts are no paths
         if (path := folder / Path(text).expanduser()).exists():
             return path.resolve(), ""
@@ -151,7 +147,7 @@ def _locate(text: str, folder: Path) -> tuple[Path, str] | None:
     return None
 
 
-def _job_that_reads(document: Document, keys: Keys, whole: str) -> Job | None:
+def _job_that_reads(document: Document, keys: Keys, absolute: str) -> Job | None:
     """A text names a file if another spelling of that file gives the same job. So no list of such keys is kept."""
 
     def job_of(document: Document) -> Job:
@@ -161,42 +157,30 @@ def _job_that_reads(document: Document, keys: Keys, whole: str) -> Job | None:
 
     job = job_of(document)
     with suppress(InputError):
-        respelled = job_of(document.with_value(keys, f"/.{whole}", ""))
+        respelled = job_of(document.with_value(keys, f"/.{absolute}", ""))
         if respelled.model_dump(exclude={"sweep"}) == job.model_dump(exclude={"sweep"}):
             return job
     return None
 
 
 def _files_at(path: Path, job: Job, shared: Sequence[PurePosixPath]) -> Files:
-    if sources := [source for source in _sources(job) if source.path == str(path)]:
+    if sources := [one for one in nested_values(job) if isinstance(one, Source) and one.path == str(path)]:
         return {Path(os.path.normpath(file)): file for source in sources for file in source.files()}
-    return {path: path} if path.is_file() else _model_files(path, shared)
+    return _with_base(path, shared)
 
 
-def _sources(value: Any) -> Iterator[Source]:
-    if isinstance(value, Source):
-        yield value
-    elif isinstance(value, BaseModel | dict):
-        yield from _sources(list(dict(value).values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _sources(item)
-
-
-def _model_files(folder: Path, shared: Sequence[PurePosixPath]) -> Files:
-    files: Files = {file: file for file in model_files(folder)}
-    files |= all_files(folder / "additional_chat_templates")
-    if (origin := read_origin(folder)) != (read_json(folder / ORIGIN_FILE) or {}):  # it spells out a secret
-        files[folder / ORIGIN_FILE] = json.dumps(origin).encode()
+def _with_base(folder: Path, shared: Sequence[PurePosixPath]) -> Files:
+    """One file, or a model's files with those of an adapter's base."""
+    files: Files = dict(Input(str(folder)).to_send())
     if not (folder / ADAPTER_CONFIG).is_file():
         return files
     base = adapter_base(ModelSpec(path=str(folder)))
     if base is None or base.folder is None or _is_in(base.folder, shared):
         return files
-    nearby = os.path.relpath(base.folder, folder)
+    origin, nearby = read_origin(folder), os.path.relpath(base.folder, folder)
     if origin.get("base_nearby") != nearby:  # the adapter names its base by a path that the cluster lacks
         files[folder / ORIGIN_FILE] = json.dumps(origin | {"base_nearby": nearby}).encode()
-    return files | _model_files(base.folder, shared)
+    return files | _with_base(base.folder, shared)
 
 
 def _python_files(file: Path, folder: Path, found: Files | None = None) -> Files:

@@ -1,7 +1,5 @@
 """Ray's Jobs server: submitting, finding, following and stopping a job."""
 
-import logging
-import os
 import re
 import signal
 import time
@@ -9,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 from urllib.parse import quote
 
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobStatus, JobSubmissionClient
+from ray.job_submission import JobStatus
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.masking import masked
+from raytune_ft.launch.ray_compat import jobs_client
 from raytune_ft.launch.submission import Submission
 
 _NAME_KEY = "raytune_ft_job"
@@ -30,15 +28,8 @@ _NEWEST_LISTED = 5
 _TRACEBACK_LINES = re.compile(r'Traceback \(most.*\n|  File ".*\n(    .*\n)*|\nDuring handling of.*\n\n')
 
 
-class _Client(JobSubmissionClient):
-    def _do_request(self, *arguments: Any, **options: Any) -> Any:
-        """Ray's own would wait for ever."""
-        timeout = _UPLOAD_SECONDS if options.get("data") else _TIMEOUTS
-        return super()._do_request(*arguments, **{"timeout": timeout} | options)
-
-
 @dataclass(frozen=True)
-class News:
+class JobUpdate:
     text: str  # what the log has gained
     exit_status: int | None = None  # once the job has ended
     stopped: bool = False
@@ -48,13 +39,9 @@ class News:
 class JobsServer:
     def __init__(self, address: str) -> None:
         self.address = address
-        for chatty in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(chatty).setLevel(logging.WARNING)
-        with self._explained(), mock.patch.dict(os.environ):
-            for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # either would take the place of our address
-                os.environ.pop(name, None)
+        with self._explained():
             try:
-                self._client = _Client(address)
+                self._client = jobs_client(address, _TIMEOUTS, _UPLOAD_SECONDS)
             except (RuntimeError, ValueError, KeyError, TypeError):
                 raise InputError(f"{address} answers, but not as Ray's Jobs server does; its port is 8265") from None
 
@@ -89,28 +76,30 @@ class JobsServer:
         with self._explained():
             self._client.stop_job(quote(job_id))
 
-    def follow(self, job_id: str) -> Iterator[News]:
+    def follow(self, job_id: str) -> Iterator[JobUpdate]:
         """From the log's start, about once a second, until the job has ended. It outlasts a short loss of contact."""
         shown, last_contact = 0, time.monotonic()
         while True:
             try:
-                job = self._client.get_job_info(quote(job_id))  # first, so that an ended job's log is whole
+                job = self._client.get_job_info(quote(job_id))  # first, so that an ended job's log is complete
                 log = self._client.get_job_logs(quote(job_id))
             except (OSError, RuntimeError, AuthenticationError) as error:
                 if time.monotonic() - last_contact > _SECONDS_UNTIL_LOST:
                     cause = f"lost contact with {self.address} ({type(error).__name__})"
                     raise RunError(f"{cause}; {job_id} may still be running: follow it with --attach") from None
-                yield News("")
+                yield JobUpdate("")
             else:
                 last_contact, ended = time.monotonic(), job.status.is_terminal()
-                end = len(log) if ended else max(shown, log.rfind("\n") + 1)  # whole lines, or a secret could be cut
+                end = len(log) if ended else max(shown, log.rfind("\n") + 1)  # full lines, or a secret could be cut
                 variables = (job.runtime_env or {}).get("env_vars") or {}
                 text, shown = masked(log[shown:end], variables), end
                 if ended:
                     status, trouble = _ending(job)
-                    yield News(text, status, job.status == JobStatus.STOPPED, trouble and masked(trouble, variables))
+                    yield JobUpdate(
+                        text, status, job.status == JobStatus.STOPPED, trouble and masked(trouble, variables)
+                    )
                     return
-                yield News(text)
+                yield JobUpdate(text)
             time.sleep(min(_POLL_SECONDS + shown / _LOG_CHARACTERS_A_SECOND, _LONGEST_POLL_SECONDS))
 
     @contextmanager

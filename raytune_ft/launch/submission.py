@@ -23,9 +23,7 @@ from raytune_ft.storage.remote import locate
 
 
 @dataclass(frozen=True)
-class Order:
-    """What is to be done with the job."""
-
+class SubmitOptions:
     command: Literal["run", "sweep"] = "run"
     out: str | None = None
     stage: str | None = None
@@ -45,18 +43,20 @@ class Submission:
         return f"Submission({self.id})"  # the rest holds tokens
 
 
-def prepare(document: Document, profile: ClusterProfile, order: Order, archive: Path, columns: int) -> Submission:
+def prepare(
+    document: Document, profile: ClusterProfile, options: SubmitOptions, archive: Path, columns: int
+) -> Submission:
     """Checks all that can be checked here, and writes the archive. Nothing is sent."""
     files = find_files(document, profile.shared_folders)
     job = files.job
-    if order.command == "sweep" and job.sweep is None:
+    if options.command == "sweep" and job.sweep is None:
         raise InputError(f"{document.file} has no `sweep:` section")
-    if order.stage and order.stage not in job.stages:
-        raise InputError(f"the job has no stage '{order.stage}'; {did_you_mean(order.stage, job.stages)}")
-    jobs = [job, *(swept_jobs(document, profile.shared_folders) if order.command == "sweep" else ())]
-    passed = _passed_variables(profile, jobs, _results(profile, order))
-    job_file, kept_back = write_archive(archive, files, order.include)
-    flags = [f"--{flag}={value}" for flag, value in (("out", order.out), ("stage", order.stage)) if value]
+    if options.stage and options.stage not in job.stages:
+        raise InputError(f"the job has no stage '{options.stage}'; {did_you_mean(options.stage, job.stages)}")
+    jobs = [job, *(swept_jobs(document, profile.shared_folders) if options.command == "sweep" else ())]
+    passed = _passed_variables(profile, jobs, _results(profile, options))
+    job_file, kept_back = write_archive(archive, files, options.include)
+    flags = [f"--{flag}={value}" for flag, value in (("out", options.out), ("stage", options.stage)) if value]
     ours = {"RAY_JOB_STOP_WAIT_TIME_S": str(profile.stop_seconds), "COLUMNS": str(columns)}
     environment: dict[str, Any] = {"working_dir": str(archive), "env_vars": ours | passed | profile.variables}
     if profile.runtime_env.py_modules:  # Ray packs those folders itself
@@ -66,22 +66,24 @@ def prepare(document: Document, profile: ClusterProfile, order: Order, archive: 
         id=f"{name}-{time.strftime('%m%d-%H%M', time.gmtime())}-{secrets.token_hex(2)}",
         job=job,
         # Without `exec`, Ray would report how the shell ended.
-        entrypoint=shlex.join(["exec", "python", "-m", "raytune_ft", order.command, job_file, *flags]),
+        entrypoint=shlex.join(["exec", "python", "-m", "raytune_ft", options.command, job_file, *flags]),
         runtime_env=profile.runtime_env.model_dump(exclude_none=True) | environment,
         passed=tuple(name for name in passed if name not in profile.variables),
         kept_back=tuple(kept_back),
     )
 
 
-def _results(profile: ClusterProfile, order: Order) -> str:
-    place = order.out or profile.storage
+def _results(profile: ClusterProfile, options: SubmitOptions) -> str:
+    place = options.out or profile.storage
     if place and (place.startswith("/") or "://" in place):
         locate(place)  # refuses a password now, before Ray's job list has it
         return place
-    cause = f"--out {order.out} would lie" if order.out else "the profile has no `storage`, so the results would lie"
+    cause = (
+        f"--out {options.out} would lie" if options.out else "the profile has no `storage`, so the results would lie"
+    )
     raise InputError(
         f"{cause} in the job's temporary folder, which Ray deletes; give a URI such as s3://bucket/runs, "
-        "or the whole path of a folder that every node has"
+        "or the absolute path of a folder that every node has"
     )
 
 

@@ -7,13 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from raytune_ft.config.job import Job
 from raytune_ft.core.credentials import is_secret_variable
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import VARIABLE_PREFIX
 from raytune_ft.core.secrets import is_option, references
+from raytune_ft.core.settings import nested_values
 from raytune_ft.data.sources import HUB, Source
 from raytune_ft.export.stage import ExportStage
 from raytune_ft.models.identity import adapter_base
@@ -70,23 +69,19 @@ def _need_hub_token(jobs: Sequence[Job]) -> bool:
     return not all(name == STAND_IN or is_public(kind, name) for kind, name in _repositories(jobs))
 
 
-def _repositories(value: Any) -> Iterator[tuple[str, str]]:
+def _repositories(settings: Any) -> Iterator[tuple[str, str]]:
     """The type and name of all that the settings take from the hub."""
-    if isinstance(value, Source):
-        if value.on_hub:
+    for value in nested_values(settings):
+        if isinstance(value, Source) and value.on_hub:
             yield "dataset", value.path.removeprefix(HUB)
-    elif isinstance(value, ModelSpec):
-        yield from (("model", name) for name in (value.path, value.tokenizer) if name and not Path(name).is_absolute())
-        if value.path != STAND_IN:
-            with suppress(InputError):  # what can't be read is reported when the job is checked
-                yield from _repositories(adapter_base(value))
-    elif isinstance(value, RewardSpec):
-        yield from _repositories(value.built_in())
-    elif isinstance(value, BaseModel | dict):
-        yield from _repositories(list(dict(value).values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _repositories(item)
+        elif isinstance(value, ModelSpec):
+            names = filter(None, (value.path, value.tokenizer))
+            yield from (("model", name) for name in names if not Path(name).is_absolute())
+            if value.path != STAND_IN:
+                with suppress(InputError):  # what can't be read is reported when the job is checked
+                    yield from _repositories(adapter_base(value))
+        elif isinstance(value, RewardSpec):
+            yield from _repositories(value.built_in())
 
 
 def _is_public(kind: str, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The files on the driver's disk that a stage reads, and how a worker on another node comes by them.
+"""Inputs: the files on the driver's disk that a stage reads, and how a worker on another node gets them.
 
 What Ray unpacked on every node, or what a node sees anyway, is read there. The rest is copied into the run, once.
 """
@@ -23,7 +23,7 @@ from raytune_ft.stage.folder import INPUTS
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
 
-Looks = list[tuple[str, int, int]]  # each file's name, size and time
+Stats = list[tuple[str, int, int]]  # each file's name, size and time
 
 
 class NotOnThisNode(Exception):
@@ -39,9 +39,23 @@ class Input:
 
     def files(self) -> list[Path]:
         path = Path(self.path)
-        return data_files(self.path) if self.is_data else [path] if path.is_file() else model_files(path)
+        if self.is_data:
+            return data_files(self.path)
+        if path.is_file():
+            return [path]
+        return [*model_files(path), *sorted(path.glob("additional_chat_templates/*.jinja"))]
 
-    def looks(self) -> Looks:
+    def to_send(self) -> dict[Path, Path]:
+        """Each of its files, and the file to read for it. `submit`'s archive takes a model's files from here too."""
+        files = {file: file for file in self.files()}
+        file = Path(self.path, ORIGIN_FILE)
+        # An older origin can spell out a plug-in's secret, which `read_origin` leaves out.
+        if file in files and not self.is_data and (origin := read_origin(file.parent)) != read_json(file):
+            files[file] = cache_folder() / "origins" / f"{digest_of(origin)}.json"
+            write_json(files[file], origin)
+        return files
+
+    def stats(self) -> Stats:
         try:
             return [(str(file), file.stat().st_size, int(file.stat().st_mtime)) for file in self.files()]
         except OSError:
@@ -63,7 +77,7 @@ class Inputs:
     """Made by the driver and sent to the workers. Empty where all run on one machine."""
 
     copies: dict[str, Copy] = field(default_factory=dict)
-    in_place: dict[Input, Looks] = field(default_factory=dict)
+    in_place: dict[Input, Stats] = field(default_factory=dict)
     bases: dict[str, str] = field(default_factory=dict)  # of the adapters among them
     plug_ins: plugins.Parcel = field(default_factory=plugins.Parcel)
 
@@ -88,11 +102,11 @@ class Inputs:
             if (needed or has_copies) and (copy := _copy_of(one, store, make=needed)):
                 inputs.copies[one.path] = copy
             else:
-                inputs.in_place[one] = one.looks()
+                inputs.in_place[one] = one.stats()
         return inputs
 
     def require_here(self) -> None:
-        if lacking := [one.path for one, looks in self.in_place.items() if one.looks() != looks]:
+        if lacking := [one.path for one, stats in self.in_place.items() if one.stats() != stats]:
             raise NotOnThisNode(sorted(lacking))
 
     def moved(self, value: Any, run: Path) -> Any:
@@ -108,13 +122,11 @@ class Inputs:
 
 def _copy_of(one: Input, store: RunStore, *, make: bool) -> Copy | None:
     """Folders keep their names, from which a data set's splits and an export's name are read."""
-    path, files = Path(one.path), one.files()
+    path, files = Path(one.path), one.to_send()
     top = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files]))
-    names = {file.relative_to(top).as_posix(): file for file in files}
-    key = digest_of({name: file_digest(file) for name, file in names.items()})[:16]
+    names = {file.relative_to(top).as_posix(): source for file, source in files.items()}
+    key = digest_of({name: file_digest(top / name) for name in names})[:16]
     folder = f"{INPUTS}/{key}/{top.name.lstrip('.') or 'files'}"
-    if ORIGIN_FILE in names and not one.is_data:
-        names[ORIGIN_FILE] = _origin_to_copy(top)
     sizes = store.storage.sizes(store.path / folder)
     missing = {name: file for name, file in names.items() if sizes.get(name) != file.stat().st_size}
     if missing and not make:
@@ -122,11 +134,3 @@ def _copy_of(one: Input, store: RunStore, *, make: bool) -> Copy | None:
     for name, file in missing.items():
         store.storage.put(file, store.path / folder / name)
     return Copy(folder, "" if path.is_dir() else path.name if path.is_file() else "**")
-
-
-def _origin_to_copy(model: Path) -> Path:
-    """An older one can spell out a plug-in's secret, which `read_origin` leaves out."""
-    if (origin := read_origin(model)) == read_json(model / ORIGIN_FILE):
-        return model / ORIGIN_FILE
-    write_json(file := cache_folder() / "origins" / f"{digest_of(origin)}.json", origin)
-    return file

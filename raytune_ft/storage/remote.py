@@ -59,7 +59,7 @@ def locate(place: Path | str) -> "Path | Remote":
     if (parts := urlsplit(text)).scheme != "file":
         return Remote(text)
     if parts.netloc not in ("", "localhost"):
-        raise InputError(f"{text} names a host; a folder is written as file:///whole/path")
+        raise InputError(f"{text} names a host; a folder is written as file:///absolute/path")
     return Path(unquote(parts.path))
 
 

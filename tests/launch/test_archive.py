@@ -19,7 +19,7 @@ from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import masked
 from raytune_ft.launch import archive
-from raytune_ft.launch.submission import Order, prepare
+from raytune_ft.launch.submission import SubmitOptions, prepare
 from raytune_ft.models.identity import adapter_base
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
@@ -37,9 +37,11 @@ def project(tmp_path):
 
 @pytest.fixture
 def sent(tmp_path):
-    def sent(job_file, *overrides, order=None, **profile):
+    def sent(job_file, *overrides, options=None, **profile):
         profile = ClusterProfile(**{"address": "http://127.0.0.1:8265", "storage": "/shared/runs"} | profile)
-        return prepare(read_job(job_file, overrides), profile, order or Order(), tmp_path / "job.zip", columns=120)
+        return prepare(
+            read_job(job_file, overrides), profile, options or SubmitOptions(), tmp_path / "job.zip", columns=120
+        )
 
     return sent
 
@@ -63,6 +65,8 @@ def test_files_travel_from_wherever_they_lie_and_every_stage_keeps_its_key(tmp_p
     model = shutil.copytree(tiny_llama, far / "model")
     (model / "optimizer.pt").write_text("unwanted")
     shutil.copy(model / "tokenizer.json", far / "words.json")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
     (far / "chat.jinja").write_text("{{ messages }}")
     (far / "answer.json").write_text('{"type": "object"}')
     for name in ("parts/a.jsonl", "parts/b.jsonl", "split/train.jsonl", "split/test.jsonl", "real.jsonl"):
@@ -102,6 +106,7 @@ def test_files_travel_from_wherever_they_lie_and_every_stage_keeps_its_key(tmp_p
     assert keys(job) == expected
     assert plugins.load(job.stages["tune"].rewards["mine"].use)([], "") == 7
     shipped = {file.name for file in (there / "files").rglob("*")}
+    assert "tool_use.jinja" in shipped
     assert not shipped & {"optimizer.pt", "test.jsonl", "it", "private.py"}
     assert (there / "raytune_ft/training/trl_names.json").is_file()
     assert not list((there / "raytune_ft").rglob("*.pyc"))
@@ -110,7 +115,7 @@ def test_files_travel_from_wherever_they_lie_and_every_stage_keeps_its_key(tmp_p
 def test_a_job_that_needs_no_change_travels_as_it_was_written(tmp_path, project, sent):
     (job_file := project / "jobs/mine.yaml").write_text("# mine\nmodel: a/b\nstages:\n  it: {kind: sft, data: ../data}")
     (project / "far/table.csv").write_text("a,b")
-    submission = sent(job_file, order=Order("run", "s3://bucket/it's?region=x&a=b", "it", [project / "far"]))
+    submission = sent(job_file, options=SubmitOptions("run", "s3://bucket/it's?region=x&a=b", "it", [project / "far"]))
     copy = unpacked(submission, tmp_path / "there")
     assert (copy.name, copy.read_text()) == ("mine.yaml", job_file.read_text())
     assert (copy.parent / "../far/table.csv").read_text() == "a,b"
@@ -121,7 +126,7 @@ def test_the_files_that_only_a_sweep_names_travel_too(tmp_path, project, tiny_ll
     choices = ["../data/rows.jsonl", write_rows(project / "far/other.jsonl", sums(9))]
     sweep = {"metric": "eval.loss", "space": {"stages.it.data": {"choice": choices}}}
     job_file = write_job(project / "jobs", tiny_llama, sft(validation="../data/rows.jsonl"), sweep=sweep)
-    submission = sent(job_file, order=Order("sweep"))
+    submission = sent(job_file, options=SubmitOptions("sweep"))
     shutil.rmtree(project)
     plan = SweepPlan.of(read_job(unpacked(submission, tmp_path / "there")))
     assert plan.sweep.space["stages.it.data"].values == ("../data/rows.jsonl", "./../far/other.jsonl")
@@ -173,22 +178,22 @@ def test_an_upload_over_rays_limit_names_what_is_too_large(project, sent, monkey
 
 
 @pytest.mark.parametrize(
-    ("overrides", "options", "message"),
+    ("overrides", "given", "message"),
     [
         (["stages.it.train.learning_rat=1"], {}, "did you mean 'learning_rate'"),
         (["stages.it.data=missing.jsonl"], {}, "no such file or folder"),
         ([], {"storage": None}, "no `storage`, so the results would lie in the job's temporary folder"),
-        ([], {"order": Order(out="runs/mine")}, "--out runs/mine would lie in the job's temporary folder"),
-        ([], {"order": Order(out="s3://me:hunter2@bucket/run")}, "URI holds a password"),
-        ([], {"order": Order("sweep")}, "has no `sweep:` section"),
-        ([], {"order": Order(stage="its")}, "no stage 'its'; did you mean 'it'"),
-        ([], {"order": Order(include=[Path("missing")])}, "--include missing: no such file"),
+        ([], {"options": SubmitOptions(out="runs/mine")}, "--out runs/mine would lie in the job's temporary folder"),
+        ([], {"options": SubmitOptions(out="s3://me:hunter2@bucket/run")}, "URI holds a password"),
+        ([], {"options": SubmitOptions("sweep")}, "has no `sweep:` section"),
+        ([], {"options": SubmitOptions(stage="its")}, "no stage 'its'; did you mean 'it'"),
+        ([], {"options": SubmitOptions(include=[Path("missing")])}, "--include missing: no such file"),
         ([], {"pass_env": ["NOT_SET_ANYWHERE"]}, "pass_env lists NOT_SET_ANYWHERE"),
     ],
 )
-def test_a_mistake_is_found_before_anything_is_packed(tmp_path, project, sent, overrides, options, message):
+def test_a_mistake_is_found_before_anything_is_packed(tmp_path, project, sent, overrides, given, message):
     with pytest.raises(InputError, match=message):
-        sent(write_job(project / "jobs", "a/b", sft()), *overrides, **options)
+        sent(write_job(project / "jobs", "a/b", sft()), *overrides, **given)
     assert not (tmp_path / "job.zip").exists()
 
 
@@ -255,7 +260,9 @@ def test_the_hubs_token_follows_only_for_a_push_or_what_is_not_public(project, t
     (project / "jobs/judge.py").write_text("def score(completions): ...")
     (project / "far/adapter_config.json").write_text('{"base_model_name_or_path": "a/gated"}')
     sweep = {"metric": "eval.loss", "space": {"seed": {"grid": [1]}}}
-    submission = sent(write_job(project / "jobs", tiny_llama, judged(), sweep=sweep), override, order=Order("sweep"))
+    submission = sent(
+        write_job(project / "jobs", tiny_llama, judged(), sweep=sweep), override, options=SubmitOptions("sweep")
+    )
     assert ("HF_TOKEN" in submission.runtime_env["env_vars"]) == is_needed
 
 
@@ -283,10 +290,10 @@ def test_secrets_in_comments_folders_and_an_older_models_origin_stay_here(projec
         (project / "far" / name).write_text("a,b" if name.endswith(".csv") else "in-a-file-4711")
     job_file = write_job(project / "jobs", str(model), sft())
     job_file.write_text(job_file.read_text() + "# api_key: in-a-comment-4711\n")
-    submission = sent(job_file, order=Order(include=[project / "far"]))
+    submission = sent(job_file, options=SubmitOptions(include=[project / "far"]))
     assert b"-4711" not in packed_text(submission)
     assert [file.name for file in submission.kept_back] == ["credentials.json", "id_rsa", "job.yaml", "prod.env"]
-    named = sent(job_file, order=Order(include=[project / "far", project / "far/prod.env"]))
+    named = sent(job_file, options=SubmitOptions(include=[project / "far", project / "far/prod.env"]))
     assert b"in-a-file-4711" in packed_text(named)
     assert len(named.kept_back) == 3
 

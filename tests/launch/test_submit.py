@@ -23,6 +23,7 @@ from tests.cluster import PATIENCE, Cluster, free_port
 from tests.command import Command
 from tests.jobs import logged, run_here, sums, write_job, write_rows
 
+pytestmark = pytest.mark.cluster
 TOKEN = "hf_" + "only0a0test" * 3
 
 # A stage that needs no torch. It says what it sees, then fails, or waits to be stopped.

@@ -58,7 +58,7 @@ def test_a_run_at_a_uri_goes_on_from_node_to_node_and_from_one_submission_to_the
     unbroken = run_here(job, out=tmp_path / "here")
     held_out = as_sources(write_rows(tmp_path / "held.jsonl", pairs[:2]))
     answer = greedy_answer(str(tmp_path / "here"), 5)
-    figures = score_on_data(find_model(str(tmp_path / "here")), held_out)
+    metrics = score_on_data(find_model(str(tmp_path / "here")), held_out)
 
     remote = Remote(f"{new_bucket()}/run")
     with pytest.raises(Interrupted):
@@ -89,7 +89,7 @@ def test_a_run_at_a_uri_goes_on_from_node_to_node_and_from_one_submission_to_the
     shutil.rmtree(job.parent)
     status = run_status(RunStore.open(remote.uri))["stages"]
     assert greedy_answer(remote.uri, 5) == answer
-    assert score_on_data(find_model(remote.uri), held_out)["loss"] == pytest.approx(figures["loss"], abs=1e-6)
+    assert score_on_data(find_model(remote.uri), held_out)["loss"] == pytest.approx(metrics["loss"], abs=1e-6)
     for stage in ("chat", "ship"):
         assert greedy_answer(status[stage]["model"], 2)
     with pytest.raises(InputError, match="neither a run, nor a model folder"):
@@ -133,6 +133,16 @@ def test_data_that_a_node_lacks_is_read_from_a_copy_in_the_run(tmp_path, tiny_ll
     assert caught.value.paths == [stage.data[0].path]
     copied.require_here()
     assert fingerprint(parse_stage(copied.moved(stage.model_dump(mode="json"), store.path)).data) == content
+
+
+def test_a_models_copy_in_the_run_has_its_further_chat_templates(tmp_path, tiny_llama):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    job, store = load_job(one_stage(tmp_path, str(model))), RunStore(tmp_path / "run")
+    inputs = Inputs.gather(job.stages["s"], plan_tasks(job, store)["s"], store, lacking=[str(model)])
+    copy = Path(inputs.moved(str(model), store.path))
+    assert copy != model and (copy / "additional_chat_templates/tool_use.jinja").read_text() == "{{ tools }}"
 
 
 def test_a_node_with_another_file_at_the_same_path_does_not_read_it(tmp_path, tiny_llama):
