@@ -103,7 +103,7 @@ def _audit(stage: "GrpoStage", seed: int, good: str | None, count: int | None) -
     from raytune_ft.rewards.service import Scorers
 
     if good and stage.whole_episodes:
-        raise InputError("--good holds single answers; whole episodes are compared with the scripted driver's")
+        raise InputError("--good holds single answers; whole episodes are compared with the scripted policy's")
     rows = (row.values for row in read_rows(as_sources(good))) if good else stage.training_rows(seed)
     return stage.reward_checks(InProcessPool(Scorers), _estimated_ids).audit(rows, count)
 

@@ -12,8 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raytune_ft.cli.output import harmless, out, say
-from raytune_ft.report.drivers import drivers_by_worlds, scripted_of
-from raytune_ft.report.words import arrivals, duration, number
+from raytune_ft.report.words import arrivals, duration, number, policies_by_worlds, scripted_of
 from raytune_ft.stage.records import numbers_in
 
 if TYPE_CHECKING:
@@ -116,7 +115,7 @@ def _show_validation(stages: Mapping[str, StageStatus]) -> None:
 
 def _show_episodes_by_stage(stages: Mapping[str, StageStatus]) -> None:
     evaluated = ((name, stage.parent, stage) for name, stage in stages.items() if stage.episodes_before)
-    for models in drivers_by_worlds(evaluated):
+    for models in policies_by_worlds(evaluated):
         scripted, tasks = scripted_of(models), [*models.values()][-1]["tasks"]
         table = new_table("Held-out driving scores", ["driver"], [*tasks, "mean", "arrived", "valid"])
         for label, result in (models | scripted).items():

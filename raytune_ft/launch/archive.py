@@ -50,7 +50,7 @@ def write_archive(target: Path, files: JobFiles, include: Sequence[Path] = ()) -
                 with archive.open(entry, "w", force_zip64=True) as packed:
                     for chunk in _chunks(source):
                         packed.write(chunk)
-                        _require_fit(output.tell(), named)  # long before a large model is packed whole
+                        _require_fit(output.tell(), named)  # long before a large model is all packed
         _require_fit(output.tell(), named)
     return _copy_of(job_file), [file for file in kept_back if _copy_of(file) not in entries]
 

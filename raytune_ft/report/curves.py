@@ -85,7 +85,7 @@ def _rewards(stage: StageReport) -> Iterator[_Plan]:
         yield _Plan(f"Reward: {name}", weight, {"training": f"rewards/{name}/mean", "held out": f"eval.rewards.{name}"})
     if len(names) > 1:
         caption = "Each reward's share of the differences between answers. One at 0 teaches nothing."
-        yield _Plan("What drives the update", caption, {n: f"rewards/{n}/advantage_share" for n in names}, shares=True)
+        yield _Plan("Share of the update", caption, {n: f"rewards/{n}/advantage_share" for n in names}, shares=True)
     lines = {"all rewards": "no_signal_share" if "no_signal_share" in stage.log else "frac_reward_zero_std"}
     lines |= {name: f"rewards/{name}/no_signal_share" for name in names if len(names) > 1}
     yield _Plan("Prompts without a signal", "All answers scored alike, so there was nothing to learn.", lines, True)
@@ -104,15 +104,15 @@ def _drawn(stage: StageReport, plans: list[_Plan]) -> list[Chart]:
 def _chart(stage: StageReport, plan: _Plan, known: dict[str, Series]) -> Chart:
     axes, legend = step_axes(), []
     lines = {label: name for label, name in plan.lines.items() if name in known}
-    best = stage.facts.get("best")
+    best = stage.record.best
     for at, (label, name) in enumerate(lines.items()):
         colour = "orange" if label == "held out" else SERIES_COLOURS[at % len(SERIES_COLOURS)]
         held_out, by_task = name.startswith("eval."), "eval.score" in lines.values() and name != "eval.score"
         draw_series(axes, known[name], colour, dots=held_out, width=0.9 if by_task else 1.7, band=len(lines) < 3)
         legend.append(Key(label, colour))
-        if best and name == f"eval.{best['figure'].removeprefix('eval.')}":
-            axes.plot(best["step"], best["value"], "o", markersize=10, mfc="none", mec=COLOURS["ink"], zorder=5)
-            legend.append(Key(f"best, at step {best['step']:,}", "ink", "ring"))
+        if best and name == f"eval.{best.metric.removeprefix('eval.')}":
+            axes.plot(best.step, best.value, "o", markersize=10, mfc="none", mec=COLOURS["ink"], zorder=5)
+            legend.append(Key(f"best, at step {best.step:,}", "ink", "ring"))
     low = min(known[name].values.min() for name in lines.values())
     high = max(known[name].values.max() for name in lines.values())
     caption = plan.caption

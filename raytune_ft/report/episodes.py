@@ -10,34 +10,33 @@ from raytune_ft.envs.episodes import describe, replay
 from raytune_ft.envs.interface import Replay
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.report.drawing import COLOURS, Chart, inline_svg, label_text, new_axes
-from raytune_ft.report.drivers import Results, model_after, scripted_of
 from raytune_ft.report.gains import episode_scores
 from raytune_ft.report.pictures import world_chart
 from raytune_ft.report.run import Run
-from raytune_ft.report.words import counted
+from raytune_ft.report.words import Policies, counted, model_after, scripted_of
 
 _BETWEEN = ("orange", "teal", "red")
 _MOST_DOTS = 60
 
 
-def score_chart(models: Results) -> Chart:
-    colours, drivers = _colours(models), models | scripted_of(models)
-    axes = new_axes("episode score", height=0.7 + 0.36 * len(drivers), left=0.33)
+def score_chart(models: Policies) -> Chart:
+    colours, policies = _colours(models), models | scripted_of(models)
+    axes = new_axes("episode score", height=0.7 + 0.36 * len(policies), left=0.33)
     axes.grid(axis="y", visible=False)
     axes.grid(axis="x")
-    for at, (label, result) in enumerate(drivers.items()):
+    for at, (label, result) in enumerate(policies.items()):
         axes.barh(at, result["score"], height=0.62, color=COLOURS[colours.get(label, "faint")])
         scores = episode_scores(result)
         scores = scores[:: math.ceil(len(scores) / _MOST_DOTS)]
         heights = at + np.linspace(-0.17, 0.17, len(scores))  # so that equal scores stay apart
         axes.plot(scores, heights, "o", markersize=3.4, mfc=COLOURS["ink"], mec=COLOURS["card"], mew=0.5, clip_on=False)
     axes.axvline(0, color=COLOURS["faint"], linewidth=0.8)
-    axes.set_yticks(range(len(drivers)), [label_text(label, 17) for label in drivers])
+    axes.set_yticks(range(len(policies)), [label_text(label, 17) for label in policies])
     axes.invert_yaxis()
     return Chart("Episode score", inline_svg(axes), "A bar is the mean, and a dot one episode.")
 
 
-def world_charts(run: Run, models: Results) -> tuple[list[Chart], list[str]]:
+def world_charts(run: Run, models: Policies) -> tuple[list[Chart], list[str]]:
     """One picture for each world, with every policy's episode; and why any are missing."""
     kept = {label: result["replays"]["policy"] for label, result in models.items() if "replays" in result}
     if not kept:
@@ -51,7 +50,7 @@ def world_charts(run: Run, models: Results) -> tuple[list[Chart], list[str]]:
             raise InputError(f"{env.name} no longer has a `draw` method")
         return _drawn(env, kept, _colours(models))
     except (ValidationError, InputError, RunError) as error:
-        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ") if isinstance(error, ValidationError) else error
         return [], [f"The episodes of stage {stage.name} could not be drawn: {cause}"]
 
 
@@ -69,6 +68,6 @@ def _drawn(env: EnvSpec, kept: dict[str, list[dict]], colours: dict[str, str]) -
     return charts, [problem] * bool(lost)
 
 
-def _colours(models: Results) -> dict[str, str]:
+def _colours(models: Policies) -> dict[str, str]:
     first, *between, last = models
     return {first: "purple", last: "blue"} | {label: _BETWEEN[at % len(_BETWEEN)] for at, label in enumerate(between)}

@@ -1,13 +1,13 @@
-"""What training did to each held-out figure."""
+"""What training did to each held-out metric."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from raytune_ft.evaluation.metrics import interval
 from raytune_ft.pipeline.sweep.plan import is_maximized
 from raytune_ft.report.run import Run, StageReport
 from raytune_ft.report.words import counted, metric_name, number
+from raytune_ft.stage.records import EpisodeEvaluation
 
 _LEADING = ("eval.score", "eval.reward", "eval.accuracy", "eval.loss", "eval.arrived", "eval.valid")
 
@@ -49,10 +49,10 @@ class Gain:
 
 
 def stage_gains(stage: StageReport) -> list[Gain]:
-    """From step 0 to the newest evaluation, the most telling figure first."""
+    """From step 0 to the newest evaluation, the most telling metric first."""
     gains = [
-        Gain(figure, float(values[0]), float(values[-1]), int(steps[-1]), _score_span(stage, figure))
-        for figure, (steps, values) in stage.held_out.items()
+        Gain(metric, float(values[0]), float(values[-1]), int(steps[-1]), _score_span(stage, metric))
+        for metric, (steps, values) in stage.held_out.items()
         if len(steps) > 1 and steps[0] == 0
     ]
 
@@ -72,42 +72,43 @@ def leading_gain(stage: StageReport) -> Gain | None:
     return next(iter(gains), None)
 
 
-def is_episodic(figure: str) -> bool:
-    """Whether it comes from whole episodes, not from validation rows."""
-    return figure.rpartition(".")[2] in ("score", "valid", "arrived") and not figure.startswith("eval.rewards.")
+def is_episodic(metric: str) -> bool:
+    """Whether it comes from episodes, not from validation rows."""
+    return metric.rpartition(".")[2] in ("score", "valid", "arrived") and not metric.startswith("eval.rewards.")
 
 
-def measured_on(stage: StageReport, figure: str) -> str:
-    if not is_episodic(figure):
+def measured_on(stage: StageReport, metric: str) -> str:
+    if not is_episodic(metric):
         return counted(stage.held_out_rows, "held-out row") if stage.held_out_rows else "held-out rows"
-    driving = stage.facts.get("driving")
-    return counted(driving["episodes"], "held-out episode") if driving else "held-out episodes"
+    episodes = stage.record.episodes
+    return counted(episodes["episodes"], "held-out episode") if episodes else "held-out episodes"
 
 
-def whole_drive(run: Run) -> tuple[Gain, StageReport, StageReport] | None:
-    """The gain up to the last stage that drove, from its earliest forebear that drove the same worlds."""
-    if not (driven := [stage for stage in run.stages.values() if stage.facts.get("driving")]):
+def episode_gain(run: Run) -> tuple[Gain, StageReport, StageReport] | None:
+    """The gain up to the last stage with episodes, from its earliest ancestor that was scored on the same worlds."""
+    scored = {name: pair for name, stage in run.stages.items() if (pair := _before_and_after(stage))}
+    if not scored:
         return None
-    first = last = driven[-1]
-    while (parent := run.stages.get(first.parent or "")) and parent in driven:
-        if episode_scores(parent.facts["driving"]) != episode_scores(first.facts["driving_before"]):
-            break
-        first = parent
-    before, after = first.facts["driving_before"], last.facts["driving"]
-    gain = Gain("eval.score", before["score"], after["score"], span=_paired_span(before, after))
-    return gain, first, last
+    first = last = run.stages[[*scored][-1]]
+    while first.parent in scored and episode_scores(scored[first.parent][1]) == episode_scores(scored[first.name][0]):
+        first = run.stages[first.parent]
+    before, after = scored[first.name][0], scored[last.name][1]
+    return Gain("eval.score", before["score"], after["score"], span=_paired_span(before, after)), first, last
 
 
-def episode_scores(driving: dict[str, Any]) -> list[float]:
-    return [score for figures in driving["tasks"].values() for score in figures["scores"]]
+def episode_scores(evaluation: EpisodeEvaluation) -> list[float]:
+    return [score for metrics in evaluation["tasks"].values() for score in metrics["scores"]]
 
 
-def _score_span(stage: StageReport, figure: str) -> tuple[float, float] | None:
-    if figure != "eval.score" or not stage.facts.get("driving"):
-        return None
-    return _paired_span(stage.facts["driving_before"], stage.facts["driving"])
+def _before_and_after(stage: StageReport) -> tuple[EpisodeEvaluation, EpisodeEvaluation] | None:
+    before, after = stage.record.episodes_before, stage.record.episodes
+    return (before, after) if before and after else None
 
 
-def _paired_span(before: dict[str, Any], after: dict[str, Any]) -> tuple[float, float] | None:
+def _score_span(stage: StageReport, metric: str) -> tuple[float, float] | None:
+    return _paired_span(*pair) if metric == "eval.score" and (pair := _before_and_after(stage)) else None
+
+
+def _paired_span(before: EpisodeEvaluation, after: EpisodeEvaluation) -> tuple[float, float] | None:
     found = interval([(new - old, 1) for old, new in zip(episode_scores(before), episode_scores(after), strict=True)])
     return None if found["low"] is None or found["high"] is None else (found["low"], found["high"])

@@ -22,11 +22,11 @@ def read_series(file: Path, most_rows: int | None = None) -> dict[str, Series]:
     text = file.read_bytes() if file.exists() else b""
     if not (end := text.rfind(b"\n") + 1):
         return {}
-    whole_lines: Any = memoryview(text)[:end]
+    complete_lines: Any = memoryview(text)[:end]
     if most_rows and (stride := text.count(b"\n") // most_rows) > 1:
-        whole_lines = b"\n".join(text.split(b"\n")[:-1][::stride])
+        complete_lines = b"\n".join(text.split(b"\n")[:-1][::stride])
     try:
-        table = pyarrow.json.read_json(pa.BufferReader(whole_lines))
+        table = pyarrow.json.read_json(pa.BufferReader(complete_lines))
         steps = table["step"].to_numpy()
     except (pa.ArrowInvalid, KeyError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
@@ -40,7 +40,7 @@ def read_series(file: Path, most_rows: int | None = None) -> dict[str, Series]:
 
 
 def first_and_last(file: Path) -> list[dict[str, Any]]:
-    """The first and the last whole row (one, if they are the same), without reading what lies between."""
+    """The first and the last complete row (one, if they are the same), without reading what lies between."""
     if not file.exists() or not file.stat().st_size:
         return []
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as text:

@@ -8,7 +8,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from raytune_ft.core.files import write_whole
 from raytune_ft.report import answers, curves, drawing, episodes, gains, summary, trials, words
-from raytune_ft.report.drivers import drivers_by_worlds, scripted_of
 from raytune_ft.report.run import Run, StageReport, read_run
 
 
@@ -34,7 +33,7 @@ def write_report(folder: Path, *, alive: bool | None = None) -> Path:
 
 def _contents(run: Run) -> dict[str, Any]:
     stages = [_stage_contents(stage) for stage in run.stages.values()]
-    worlds = drivers_by_worlds((stage.name, stage.parent, stage.facts) for stage in run.stages.values())
+    worlds = words.policies_by_worlds((stage.name, stage.parent, stage.record) for stage in run.stages.values())
     pictures = [episodes.world_charts(run, models) for models in worlds]
     sweep = run.sweep and {
         **run.sweep,
@@ -52,7 +51,7 @@ def _contents(run: Run) -> dict[str, Any]:
         "notices": summary.notices(run),  # after all else, which may find damaged files
         "stages": stages,
         "sweep": sweep,
-        "driving": [(models | scripted_of(models), episodes.score_chart(models)) for models in worlds],
+        "evaluations": [(models | words.scripted_of(models), episodes.score_chart(models)) for models in worlds],
         "pictures": [chart for charts, _ in pictures for chart in charts],
         "not_drawn": [problem for _, problems in pictures for problem in problems],
     }

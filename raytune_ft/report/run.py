@@ -12,12 +12,12 @@ from raytune_ft.config.document import Document
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
 from raytune_ft.core.masking import masked
-from raytune_ft.pipeline.status import sweep_status
+from raytune_ft.pipeline.status import StageStatus, sweep_status
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.report.logs import Series, first_and_last, read_series
-from raytune_ft.stage.folder import StageFolder, check_format
-from raytune_ft.stage.records import StageResult, numbers_in
+from raytune_ft.stage.folder import StageFolder
+from raytune_ft.stage.records import numbers_in
 
 Value = TypeVar("Value")
 
@@ -25,11 +25,10 @@ Value = TypeVar("Value")
 @dataclass(eq=False)
 class StageReport:
     name: str
+    record: StageStatus  # its result, or its progress until it has one
     kind: str
-    key: str
     parent: str | None
     state: str
-    facts: dict[str, Any]  # its record, or its progress until it has one
     settings: dict[str, Any]
     files: dict[str, str]  # from the run's folder
     log: dict[str, Series]
@@ -39,14 +38,14 @@ class StageReport:
     groups: list[dict[str, Any]]  # GRPO's first and latest sampled answers
 
     def last(self, name: str) -> Any:
-        """Its newest figure of that name."""
+        """Its newest metric of that name."""
         if name in self.log:
             return float(self.log[name].values[-1])
-        return numbers_in(self.facts.get("metrics", {})).get(name)
+        return numbers_in(self.record.metrics).get(name)
 
     @property
     def steps(self) -> int:
-        return self.facts.get("steps") or max((int(series.steps[-1]) for series in self.log.values()), default=0)
+        return self.record.steps or max((int(series.steps[-1]) for series in self.log.values()), default=0)
 
     @property
     def peak_memory(self) -> float | None:
@@ -71,7 +70,7 @@ class Run:
     damage: list[str] = field(default_factory=list)
 
     def unless_damaged(self, read: Callable[..., Value], file: Path, *arguments: Any) -> Value | None:
-        """A file that only illustrates the run doesn't cost the whole page, which names it instead."""
+        """A file that only illustrates the run doesn't cost the page, which names it instead."""
         try:
             return read(file, *arguments)
         except InputError as error:
@@ -96,23 +95,20 @@ def read_run(folder: Path, alive: bool | None = None) -> Run:
 def _read_stage(
     run: Run, name: str, planned: dict[str, Any], settings: dict[str, Any], folder: StageFolder
 ) -> StageReport:
-    result_file = folder.path / "result.json"
-    if result := read_json(result_file):  # not `folder.result()`, which insists on the model's files
-        check_format(result, result_file)
-    record = StageResult.from_json(result) if result else folder.progress()
-    facts = record.model_dump(by_alias=True, exclude_unset=True)  # without what a user's stage made up
-    if error := facts.get("error"):  # an older run's can quote a secret, which reading its job file has made known
-        facts["error"] = masked(error)
-    state = "done" if result else facts.get("state", "pending")
-    places = result["files"] if result else {}
-    rows = run.unless_damaged(read_json, folder.row_metrics(facts.get("steps", 0))) if result else None
+    result = folder.result(require_files=False)
+    stored = {**(result or folder.progress()), "key": planned["key"]}
+    if isinstance(stored.get("error"), str):  # an older run's can quote a secret, which its job file has made known
+        stored["error"] = masked(stored["error"])
+    record = StageStatus.from_json(stored)
+    state = "done" if result else record.state
+    places = read_json(folder.path / "result.json")["files"] if result else {}
+    rows = run.unless_damaged(read_json, folder.row_metrics(record.steps)) if result else None
     stage = StageReport(
         name=name,
         kind=planned["kind"].rpartition(":")[2],
-        key=planned["key"],
         parent=planned["from"],
         state="interrupted" if state == "running" and not run.alive else state,
-        facts=facts,
+        record=record,
         settings=settings,
         files={what: os.path.relpath(folder.path / place, run.folder) for what, place in places.items()},
         log=run.unless_damaged(read_series, folder.metrics) or {},

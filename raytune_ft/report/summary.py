@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytune_ft.report.gains import leading_gain, measured_on, whole_drive
+from raytune_ft.report.gains import episode_gain, leading_gain, measured_on
 from raytune_ft.report.run import Run, StageReport
 from raytune_ft.report.words import counted, metric_name, number, spoken_duration
 
@@ -53,7 +53,7 @@ def standing(run: Run) -> Standing:
 
 
 def _how_far(stage: StageReport) -> str:
-    total, seconds = stage.facts.get("total_steps"), stage.last("train_time")
+    total, seconds = stage.record.total_steps, stage.last("train_time")
     where = f" at step {stage.steps:,} of {total:,}" if total else ""
     if stage.state == "failed":
         return f"Stage {stage.name} failed{where}."
@@ -67,13 +67,13 @@ def _how_far(stage: StageReport) -> str:
 
 def outcome(run: Run) -> tuple[str, str] | None:
     """What the run gained, in a headline and a line that qualifies it."""
-    if driven := whole_drive(run):
-        gain, first, last = driven
+    if overall := episode_gain(run):
+        gain, first, last = overall
         headline = f"The held-out episode score {gain.movement}{', which could be chance' * (gain.trend == 'unclear')}."
         start = "the base model" if first.parent == "model" else f"the start of stage {first.name}"
         detail = f"From {start} to the end of stage {last.name}, on {measured_on(last, gain.metric)}."
-        if scripted := last.facts["driving"].get("scripted"):
-            detail += f" The scripted driver “{scripted['driver']}” scores {scripted['score']:.3f} on them."
+        if scripted := (last.record.episodes or {}).get("scripted"):
+            detail += f" The scripted policy “{scripted['driver']}” scores {scripted['score']:.3f} on them."
         return headline, detail
     judged = [(stage, lead) for stage in run.stages.values() if (lead := leading_gain(stage))]
     if len(judged) == 1:
@@ -85,7 +85,7 @@ def outcome(run: Run) -> tuple[str, str] | None:
     if judged:
         better = sum(gain.trend == "better" for _, gain in judged)
         detail = "Each stage is scored before and after, on validation rows of its own."
-        return f"Held-out figures improved in {better} of {len(judged)} stages.", detail
+        return f"Held-out metrics improved in {better} of {len(judged)} stages.", detail
     if any(stage.state == "done" and stage.log for stage in run.stages.values()):
         detail = "Give a stage `validation: 0.1` or `eval:`, and it is scored before and after on what it never saw."
         return "Nothing was held out, so it is unknown whether the model got better.", detail
@@ -100,14 +100,14 @@ def notices(run: Run) -> list[Notice]:
         swept = run.stages.get(sweep["stage"])
         if not sweep["confirmation"]:
             found.append(Notice("sweep", "Until a winner is confirmed, the stages below have the job's own settings."))
-        elif swept is None or swept.key != sweep["best"]["key"]:
+        elif swept is None or swept.record.key != sweep["best"]["key"]:
             found.append(Notice("sweep", "The stages below come from a later run in this folder, not from its winner."))
     return found + [Notice("files", f"{problem}. What it holds is left out.") for problem in dict.fromkeys(run.damage)]
 
 
 def _of_stage(stage: StageReport) -> Iterator[str]:
-    facts = stage.facts
-    yield from facts.get("warnings") or ()
+    record = stage.record
+    yield from record.warnings
     if (gain := leading_gain(stage)) and gain.trend == "worse":
         yield f"the held-out {gain.name} got worse: it {gain.movement}"
     elif gain and gain.trend == "unchanged" and stage.state == "done":
@@ -119,21 +119,21 @@ def _of_stage(stage: StageReport) -> Iterator[str]:
                 f"the held-out loss was lowest at step {step:,} ({low:.3f}) and has risen since ({last:.3f}), a sign "
                 "of overfitting. Train for fewer steps, or on more data"
             )
-    if (best := facts.get("best")) and stage.files.get("best_model") not in (None, stage.files.get("model")):
+    if (best := record.best) and stage.files.get("best_model") not in (None, stage.files.get("model")):
         yield (
-            f"the model was at its best at step {best['step']:,} ({metric_name(best['figure'])} "
-            f"{number(best['figure'], best['value'])}), not at its last. It is kept in {stage.files['best_model']}"
+            f"the model was at its best at step {best.step:,} ({metric_name(best.metric)} "
+            f"{number(best.metric, best.value)}), not at its last. It is kept in {stage.files['best_model']}"
         )
-    if (driving := facts.get("driving")) and sum(driving["cut_short"].values()) > driving["episodes"] / 2:
-        yield f"after training, {driving['note']}"
-    data = facts.get("data") if isinstance(facts.get("data"), dict) else None
-    for fate, words in (("dropped", "left out"), ("truncated", "cut short")):
-        for reason, count in (data or {}).get(fate, {}).items():
-            yield f"{counted(count, 'row')} of its data {'was' if count == 1 else 'were'} {words}: {reason}"
-    if (reason := facts.get("fast_path_reason")) not in (None, "speed is off"):
-        yield reason if facts.get("fast_path") else f"it trained on the plain, slower path: {reason}"
-    if facts.get("verification") and not facts.get("verified"):
-        yield f"the export's check against the trained model ended as “{facts['verification']}”"
+    if (episodes := record.episodes) and sum(episodes["cut_short"].values()) > episodes["episodes"] / 2:
+        yield f"after training, {episodes['note']}"
+    if data := record.data:
+        for counts, fate in ((data.dropped, "left out"), (data.truncated, "cut short")):
+            for reason, count in counts.items():
+                yield f"{counted(count, 'row')} of its data {'was' if count == 1 else 'were'} {fate}: {reason}"
+    if (reason := record.fast_path_reason) and reason != "speed is off":
+        yield reason if record.fast_path else f"it trained on the plain, slower path: {reason}"
+    if record.verification and not record.verified:
+        yield f"the export's check against the trained model ended as “{record.verification}”"
 
 
 def _sentence(text: str) -> str:

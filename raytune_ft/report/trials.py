@@ -86,8 +86,8 @@ def _places(axes: Axes, values: list[Any]) -> list[float | None]:
     """Where each value lies on the x axis, which is set up for numbers or for choices."""
     given = [value for value in values if value is not None]
     if given and all(isinstance(value, int | float) and not isinstance(value, bool) for value in given):
-        whole = all(isinstance(value, int) for value in given)
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=whole))
+        integers = all(isinstance(value, int) for value in given)
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=integers))
         if min(given) > 0 and max(given) / min(given) >= _LOG_SCALE_FROM:
             axes.set_xscale("log")
             between = (1, 3) if max(given) / min(given) < 1000 else (1,)

@@ -1,14 +1,18 @@
 """Metrics, settings and verdicts as text, alike on the page and in the terminal."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from raytune_ft.stage.records import EpisodeEvaluation, Outcome
+
+Policies = dict[str, EpisodeEvaluation]  # by label
 
 _PERCENTAGES = ("valid", "accuracy", "top1")
 _METRIC_NAMES = {"score": "episode score", "valid": "valid actions", "arrived": "arrivals", "reward": "weighted reward"}
 _VERDICTS = {
     "better": "It is better than the job's own settings",
-    "no better": "It is no better than the job's own settings, as far as these figures can tell",
+    "no better": "It is no better than the job's own settings, as far as these scores can tell",
 }
 
 
@@ -38,15 +42,37 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def metric_name(figure: str) -> str:
-    name = figure.removeprefix("eval.")
+def metric_name(metric: str) -> str:
+    name = metric.removeprefix("eval.")
     if name.startswith("rewards."):
         return f"{name.removeprefix('rewards.')} reward"
     return _METRIC_NAMES.get(name, name.replace("_", " "))
 
 
-def arrivals(figures: Mapping[str, Any]) -> str:
-    return f"{figures['arrived']}/{figures['episodes']}"
+def arrivals(evaluation: Mapping[str, Any]) -> str:
+    return f"{evaluation['arrived']}/{evaluation['episodes']}"
+
+
+def policies_by_worlds(stages: Iterable[tuple[str, str | None, Outcome]]) -> list[Policies]:
+    """From each stage's name, parent and result. Scores on different worlds can't be compared, so they stand apart."""
+    by_worlds: dict[str, Policies] = {}
+    for name, parent, result in stages:
+        if (after := result.episodes) and result.episodes_before:
+            worlds = after.get("scripted") or {task: metrics["episodes"] for task, metrics in after["tasks"].items()}
+            models = by_worlds.setdefault(str(worlds), {})
+            models.setdefault(model_after(parent), result.episodes_before)
+            models[model_after(name)] = after
+    return list(by_worlds.values())
+
+
+def model_after(stage: str | None) -> str:
+    return "base model" if stage in (None, "model") else f"after {stage}"
+
+
+def scripted_of(models: Policies) -> Policies:
+    """The scripted policy on the same worlds, where the environment has one."""
+    scripted = [*models.values()][-1].get("scripted")
+    return {f"scripted ({scripted['driver']})": scripted} if scripted else {}
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

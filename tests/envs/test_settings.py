@@ -58,6 +58,13 @@ def test_a_plug_in_is_checked_when_it_is_loaded(given, message):
         describe(EnvSpec.model_validate(given))
 
 
+def test_a_file_can_declare_its_options_too():
+    ladder = f"{PLUGINS.parents[1]}/recipes/third_party.py:Ladder"
+    assert Episode(EnvSpec(use=ladder, rungs=1), "short", 0).step("up").arrived
+    with pytest.raises(InputError, match="did you mean 'rungs'"):
+        describe(EnvSpec(use=ladder, rung=1))
+
+
 def test_the_fingerprint_follows_content_and_options(tmp_path):
     copy = shutil.copy(PLUGINS, tmp_path / "copy.py")
     original, moved = EnvSpec(use=f"{PLUGINS}:Counting"), EnvSpec(use=f"{copy}:Counting")

@@ -1,6 +1,8 @@
-"""What real stages leave for the page and for `rover play`."""
+"""What real stages leave for the page and for `play`."""
 
+import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -75,6 +77,30 @@ def test_play_prompts_a_model_as_it_was_trained(run, tmp_path, monkeypatch):
     assert "hard, seed 1: gave no valid action" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
     [[message]], tokens = asked[0]
     assert (message["content"][:3], tokens) == ("Go ", 2)
+
+
+def test_cartpole_gets_pictures_and_play_as_the_rover_does(tmp_path, tiny_llama, monkeypatch):
+    pytest.importorskip("gymnasium")
+    for name in ("cartpole.py", "cartpole.yaml"):
+        shutil.copy(Path(__file__).parents[2] / "jobs" / name, tmp_path)
+    brief = [f"stages.{name}.{key}=1" for name in ("warmup", "balance") for key in ("train.max_steps", "eval.episodes")]
+    run_here(tmp_path / "cartpole.yaml", f"model={tiny_llama}", "stages.balance.train.batch_size=8", *brief)
+    page = Page(tmp_path / "run")
+    assert "seed 1 base model invalid actions after 3 steps" in page["paths"] and "after balance" in page["paths"]
+    assert "scripted (adapter) ended after 40 steps 40.00" in page["paths"]
+    assert "the pole has fallen" in page.file.read_text()
+
+    monkeypatch.setattr("raytune_ft.cli.models.chatter_to", lambda log: nullcontext())
+    arguments = ["play", str(tmp_path / "run"), "--env", "gymnasium"]
+    assert "user: Do you push left or right?" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
+    CliRunner().invoke(app, [*arguments, "--out", str(tmp_path / "a.svg")], catch_exceptions=False)
+    assert "the pole has fallen" in (tmp_path / "a.svg").read_text()
+
+    adapter = tmp_path / "cartpole.py"
+    adapter.write_text(adapter.read_text().replace('colours["red"]', 'colours["mauve"]'))
+    assert "could not be drawn: Gymnasium's CartPole-v1 failed in draw: KeyError" in Page(tmp_path / "run")["paths"]
+    adapter.unlink()
+    assert "could not be drawn: no such file" in Page(tmp_path / "run")["paths"]
 
 
 def test_answers_are_to_held_out_prompts_and_change_nothing_that_is_learned(tmp_path, tiny_llama, monkeypatch):

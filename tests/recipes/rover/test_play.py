@@ -45,6 +45,11 @@ def test_only_two_episodes_a_task_are_kept_and_only_where_they_can_be_drawn():
     )
 
 
+def test_a_task_that_the_settings_leave_out_can_still_be_played(tmp_path):
+    assert "hard, seed 1" in play("--driver", "rule", "--set", "tasks=[hard]", "--out", tmp_path / "a.svg")
+    assert "easy" in play("--driver", "rule", "--set", "tasks=[hard]", "--task", "easy", "--out", tmp_path / "a.svg")
+
+
 def test_a_scripted_driver_is_saved_as_a_picture_or_with_a_frame_for_each_step(tmp_path):
     episode = driven("mute")["replays"]["scripted"][1]
     steps = len(episode["answers"])
