@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from raytune_ft.core.errors import InputError
 from raytune_ft.core.registry import Registry
 from raytune_ft.core.settings import error_at
 from raytune_ft.envs.options import Choice
@@ -53,6 +54,11 @@ class RewardSpec(Choice):
         """The `Reward` behind a registered name, ours or a third party's. None for a function with TRL's signature."""
         reward = self.options_class(self.registered)
         return reward.model_validate(self.options) if reward else None
+
+    def load(self) -> Any:
+        if self.options_class(thing := super().load()) and self.registered is None:
+            raise InputError(f"{self.use} is a Reward class, which needs an entry point; from a file, name a function")
+        return thing
 
     def fingerprint(self) -> str:
         reward = self.options_class(self.registered)

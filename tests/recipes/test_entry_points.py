@@ -116,6 +116,8 @@ def test_the_schema_has_their_names_and_options():
 def test_rewards_score_and_their_cheats_are_audited():
     assert scores("polite", ["go", "go, kindly"], word="kindly") == [0, 1]
     assert scores("shouts", ["go!", "go!!"], marks=2) == [0, 1]
+    with pytest.raises(InputError, match="needs an entry point"):
+        scores("acme_plugs.things:Polite", ["go"])
     Path("rows.jsonl").write_text('{"prompt": "Ask me to sit."}\n')
     failed = command(
         "rewards", "audit", job_file(it={"kind": "grpo", "data": "rows.jsonl", "rewards": {"a": "polite"}})

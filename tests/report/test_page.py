@@ -60,7 +60,14 @@ def test_a_rover_run_is_scored_from_the_base_model_to_the_export(tmp_path):
     assert "base model 0.000 0.000 0.000 0.000 0/6 0.0% after warmup" in page["scores"]
     assert page["paths"].count("base model gave no valid action 0.00") == 6
     assert f"after drive arrived in {len(driven('copying')['replays']['policy'][0]['answers'])}" in page["paths"]
-    for title in ("Reward: format", "Reward: way", "KL from", "What drives", "without a signal", "Training episode"):
+    for title in (
+        "Reward: format",
+        "Reward: way",
+        "KL from",
+        "Share of the update",
+        "without a signal",
+        "Training episode",
+    ):
         assert title in page["curves"]
 
 
