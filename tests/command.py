@@ -19,13 +19,13 @@ PATIENCE = 600
 class Command:
     """`raytune-ft …`, started in a folder, with a home of its own. Use it in a `with` block, or call `finish`."""
 
-    def __init__(self, folder, *arguments, prefix=(), **environment):
+    def __init__(self, folder, *arguments, prefix=(), program=("-m", "raytune_ft"), **environment):
         self.folder, self.home, self._mark = folder, folder / "home", uuid.uuid4().hex
         self.home.mkdir(exist_ok=True)
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # keeps any Ray from asking for cloud metadata
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, "-m", "raytune_ft", *map(str, arguments)],
+            [*prefix, sys.executable, *program, *map(str, arguments)],
             cwd=folder,
             env={"HF_HOME": str(Path.home() / ".cache/huggingface")}
             | inherited

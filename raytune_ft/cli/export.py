@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from raytune_ft.cli.jobs import AsJson
-from raytune_ft.cli.models import FromStage, LlamaCpp, Model, TrustCode, find_pinned, model_of_stage, source_as_trained
-from raytune_ft.cli.output import chatter_to, err, out, print_json, say, warn
+from raytune_ft.cli.models import FromStage, LlamaCpp, Model, TrustCode
+from raytune_ft.cli.output import err, out, print_json, quietly, say, warn
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.storage.remote import is_uri
 
@@ -34,9 +34,10 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a model merged and as GGUF, and verify that both answer as it does."""
+    from raytune_ft.cli.progress import TerminalWatcher
     from raytune_ft.config.document import parse_arguments
     from raytune_ft.export.stage import ExportStage
-    from raytune_ft.launch.signals import StopSignals
+    from raytune_ft.pipeline.inference import find_pinned, model_of_stage, source_as_trained
     from raytune_ft.stage.failures import explain
 
     given = {"gguf": gguf, "dtype": dtype, "qlora_base": qlora_base, "verify": verify, "verify_prompts": verify_prompts}
@@ -46,10 +47,10 @@ def export(
     if folder and is_uri(folder):
         raise InputError("export writes to a folder; to export to a URI, give the job a stage of kind export")
     spec = find_pinned(model_of_stage(model, stage), trust_remote_code)
-    sources = (source_as_trained(spec.folder, data, []),) if data else None
+    sources = (source_as_trained(spec.folder, data, [], TerminalWatcher().note),) if data else None
     name = Path(model.partition("?")[0] if is_uri(model) else model).resolve().name
     destination = _new_folder(Path(folder or Path("exports") / name))
-    with StopSignals().caught(), chatter_to(None):
+    with quietly():
         from raytune_ft.export.work import Export
         from raytune_ft.models.devices import Device
 
@@ -67,7 +68,7 @@ def export(
 
 
 def _new_folder(folder: Path) -> Path:
-    """An export takes the folder's place as a whole, so it must hold nothing of the user's."""
+    """An export takes the folder's place entirely, so it must hold nothing of the user's."""
     folder = folder.expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd() or folder.is_mount()):
         raise InputError(f"{folder} is in use; delete it, or name a new folder with --out")

@@ -1,16 +1,23 @@
 """The commands that take a job file or a run's folder."""
 
 import os
+import sys
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from raytune_ft import api
 from raytune_ft.cli import output
 from raytune_ft.cli.output import chatter_to, print_json, say, warn
+from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.masking import masked
+from raytune_ft.core.signals import StopSignals
 
 if TYPE_CHECKING:
     from raytune_ft.config.document import Document
+    from raytune_ft.pipeline.executor import Watcher
     from raytune_ft.pipeline.status import RunStatus
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
@@ -29,75 +36,69 @@ def run(
     out: OutFolder = None,
     stage: OnlyStage = None,
     cluster: Cluster = None,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="Run without Ray, for a debugger; errors show their tracebacks.")
+    ] = False,
 ) -> None:
     """Run the stages of a job that are not yet done."""
-    from raytune_ft.config.job import Job
-
     if cluster and _is_elsewhere(cluster):
-        from raytune_ft.cli.submit import submit
+        if in_process:
+            raise InputError(f"--in-process runs on this machine, and {cluster} names a cluster")
+        from raytune_ft.cli.remote import send
 
-        submit(str(job_file), cluster, overrides, out=out, stage=stage)
+        send(job_file, cluster, overrides, out=out, stage=stage)
         return
-    job = _read(job_file, overrides, cluster).parse(Job)
-
-    from raytune_ft.cli.progress import TerminalWatcher
-    from raytune_ft.launch.run import run_job
-    from raytune_ft.pipeline.store import RunStore
-
-    _show_end(run_job(job, RunStore.for_job(job, out), stage, TerminalWatcher()))
+    job, watcher = _read(job_file, overrides, cluster), None if in_process else _terminal()
+    try:
+        with StopSignals().caught():
+            ended = api.run(job, out=out, stage=stage, in_process=in_process, watcher=watcher)
+    except (InputError, RunError) as error:
+        if in_process and error.__cause__:
+            sys.stderr.write(masked("".join(traceback.format_exception(error.__cause__))))
+        raise
+    _show_end(ended)
 
 
 def sweep(job_file: JobFile, overrides: Overrides = None, out: OutFolder = None, cluster: Cluster = None) -> None:
     """Search a stage's settings, then carry the winner through the remaining stages."""
-    from raytune_ft.pipeline.sweep.plan import SweepPlan
-
     if cluster and _is_elsewhere(cluster):
-        from raytune_ft.cli.submit import submit
+        from raytune_ft.cli.remote import send
 
-        submit(str(job_file), cluster, overrides, sweep=True, out=out)
+        send(job_file, cluster, overrides, sweep=True, out=out)
         return
-    plan = SweepPlan.of(_read(job_file, overrides, cluster), out)
-
-    from raytune_ft.cli.progress import TerminalWatcher
-    from raytune_ft.launch.sweep import run_sweep
-
-    _show_end(run_sweep(plan, TerminalWatcher()))
+    with StopSignals().caught():
+        _show_end(api.sweep(_read(job_file, overrides, cluster), out=out, watcher=_terminal()))
 
 
 def check(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False, cluster: Cluster = None) -> None:
     """Validate a job and its data, and show what would be trained on. Starts no Ray and loads no weights."""
-    from raytune_ft.config.job import Job
-    from raytune_ft.pipeline.sweep.plan import SweepPlan
+    from raytune_ft.cli.check_view import show_reports
 
-    document = _read(job_file, overrides, cluster)
-    job = document.parse(Job)
-    for warning in SweepPlan.of(document).warnings() if job.sweep else ():
-        warn(f"sweep: {warning}")
     with chatter_to(None):
-        from raytune_ft.cli.check_view import show_reports
-        from raytune_ft.pipeline.checks import check_stages
-        from raytune_ft.pipeline.store import RunStore
-        from raytune_ft.pipeline.tasks import plan_tasks
-
-        reports = check_stages(job, plan_tasks(job, RunStore.for_job(job)), will_run=False)
+        report = api.check(_read(job_file, overrides, cluster))
+    for warning in report.warnings:
+        warn(warning)
     if as_json:
-        print_json({"stages": reports})
+        print_json(report.to_json())
     else:
-        show_reports(reports)
+        show_reports(report.stages)
 
 
 def status(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A run's folder.")], as_json: AsJson = False
 ) -> None:
     """Show where a run stands."""
-    from raytune_ft.pipeline.status import run_status
-    from raytune_ft.pipeline.store import RunStore
-
-    found = run_status(RunStore.open(folder))
+    found = api.status(folder)
     if as_json:
         print_json(found.to_json())
     else:
         _show(found)
+
+
+def _terminal() -> "Watcher":
+    from raytune_ft.cli.progress import TerminalWatcher
+
+    return TerminalWatcher()
 
 
 def _is_elsewhere(cluster: Path) -> bool:
@@ -124,7 +125,7 @@ def _show_end(status: "RunStatus") -> None:
     from raytune_ft.storage.remote import below
 
     _show(status)
-    say(output.out, "report", "dim", short_path(below(status["folder"], "report.html")))
+    say(output.out, "report", "dim", short_path(below(status.folder, "report.html")))
 
 
 def _show(status: "RunStatus") -> None:
@@ -132,5 +133,5 @@ def _show(status: "RunStatus") -> None:
     from raytune_ft.cli.tables import show_status
 
     show_status(status)
-    if "sweep" in status:
+    if status.sweep:
         show_sweep(status)

@@ -4,14 +4,15 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from raytune_ft.core.masking import MaskingStream, mask_file, masked
+from raytune_ft.core.masking import MaskingStream, masked
+from raytune_ft.core.signals import StopSignals
 
 # No markup anywhere: brackets in a user's or a model's text are only text.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -37,6 +38,13 @@ def warn(message: str) -> None:
 
 
 @contextmanager
+def quietly() -> Iterator[None]:
+    """For work on a model. With signals caught, a server that it has started ends along with the command."""
+    with StopSignals().caught(), chatter_to(None):
+        yield
+
+
+@contextmanager
 def chatter_to(log: Path | None) -> Iterator[None]:
     """Sends all that this process and its children write to the log (or nowhere), except through our two consoles."""
     sys.stdout.flush()
@@ -56,6 +64,3 @@ def chatter_to(log: Path | None) -> Iterator[None]:
             os.dup2(kept[number].fileno(), number)
             console.file = None  # type: ignore[assignment]  # back to following sys.stdout and sys.stderr
             kept[number].close()
-        if log:
-            with suppress(OSError):
-                mask_file(log)  # for what child processes and compiled code wrote

@@ -5,16 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from raytune_ft.cli.models import (
-    FromStage,
-    LlamaCpp,
-    TrustCode,
-    answering,
-    episodes_as_trained,
-    model_folder,
-    model_of_stage,
-)
-from raytune_ft.cli.output import harmless, out, say
+from raytune_ft.cli.models import FromStage, LlamaCpp, TrustCode
+from raytune_ft.cli.output import harmless, out, quietly, say
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
 
 if TYPE_CHECKING:
@@ -62,6 +54,7 @@ def play_episode(
     from raytune_ft.envs.episodes import Episode, describe, replay
     from raytune_ft.envs.service import Simulators
     from raytune_ft.evaluation.episodes import answer_tokens, record_episode
+    from raytune_ft.pipeline.inference import answering, episodes_as_trained, model_folder, model_of_stage
 
     if (model is None) == (driver is None):
         raise InputError("give either a MODEL or --driver NAME")
@@ -84,7 +77,7 @@ def play_episode(
     if model is None:
         record = record_episode(None, pool, asked, task, seed)
     else:
-        with answering(model, None, llama_cpp, trust_remote_code, answer_tokens(asked)) as sampler:
+        with quietly(), answering(model, None, llama_cpp, trust_remote_code, answer_tokens(asked)) as sampler:
             record = record_episode(sampler, pool, asked, task, seed)
     if (episode := replay(spec, record)) is None:
         raise RunError(f"{spec.name} is not reproducible: the same answers gave another score")

@@ -84,7 +84,7 @@ def return_to(job: str, overrides: list[str], profile: ClusterProfile, cluster: 
 
 def _watch(server: JobsServer, job_id: str, cluster: Path, *, signals_stop_it: bool) -> NoReturn:
     """Ends with the job's exit status. A closed terminal never stops the job."""
-    from raytune_ft.launch.signals import StopSignals
+    from raytune_ft.core.signals import StopSignals
 
     signals, stopping, last = StopSignals(), False, None
     with suppress(Interrupted), signals.caught(), signals.deferred():

@@ -35,14 +35,6 @@ def trials_table(sweep: Mapping[str, Any], title: str | None = None) -> Table:
     return table
 
 
-def trial_line(sweep: Mapping[str, Any], trial: Mapping[str, Any]) -> str:
-    if trial["state"] == "running":
-        names = zip(short_names(list(trial["params"])), trial["params"].values(), strict=True)
-        return f"trial {trial['number']}: running with {', '.join(f'{name} {_param(value)}' for name, value in names)}"
-    value = f", {sweep['metric']} {trial_figure(trial['value'])}" if trial["value"] is not None else ""
-    return f"trial {trial['number']}: {trial['state']} after {trial['steps']} steps{value}"
-
-
 def show_sweep(status: Mapping[str, Any]) -> None:
     sweep = status["sweep"]
     show(trials_table(sweep))

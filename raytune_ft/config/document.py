@@ -1,8 +1,9 @@
 """A YAML file with its overrides, which remembers where each value came from."""
 
 import copy
+import os
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,10 +59,16 @@ class Document:
     file: Path
     values: dict[str, Any]
     sources: dict[Keys, str] = field(default_factory=dict)
+    read_in: Path = field(default_factory=Path.cwd)  # a sweep's trial parses it in another working directory
 
     def __post_init__(self) -> None:
         # Here, so that no job, trial or archive is ever made from a secret that is spelled out.
         object.__setattr__(self, "values", with_references(self.values))
+
+    @classmethod
+    def of(cls, name: str, values: Mapping[str, Any]) -> "Document":
+        """Settings from Python. Relative paths start at the working directory."""
+        return cls(Path(name), _plain(values, name))
 
     @classmethod
     def read(cls, file: Path) -> "Document":
@@ -75,7 +82,7 @@ class Document:
                 if count > _MAX_VALUES:
                     raise RecursionError
                 sources[keys] = f"{file}, line {line}"
-            return cls(file, _unshared(yaml.load(text, _Loader)), sources)
+            return cls(file, _plain(yaml.load(text, _Loader), str(file)), sources)
         except OSError as error:
             raise InputError(f"{file}: {(error.strerror or str(error)).lower()}") from None
         except RecursionError:
@@ -89,7 +96,7 @@ class Document:
 
     @property
     def folder(self) -> Path:
-        return self.file.absolute().parent
+        return (self.read_in / self.file).parent
 
     def get(self, keys: Sequence[str], default: Any = None) -> Any:
         value: Any = self.values
@@ -170,6 +177,18 @@ def parse_override(text: str) -> tuple[Keys, Any]:
         raise InputError(f"override '{shown_override(text)}': the value is not valid YAML: {cause}") from None
 
 
+def given_values(overrides: Mapping[str, Any] | Sequence[str] | None) -> Iterator[tuple[Keys, Any, str]]:
+    """Each override's keys, its value and its name in messages. Texts are read as on the command line."""
+    if not isinstance(overrides, Mapping):
+        for text in [overrides] if isinstance(overrides, str) else overrides or ():
+            yield *parse_override(text), shown_override(text)
+        return
+    for path, value in overrides.items():
+        if not all(keys := tuple(str(path).split("."))):
+            raise InputError(f"override '{path}' should be a dotted path, such as stages.NAME.train.learning_rate")
+        yield keys, _plain(value, f"override '{path}'"), path
+
+
 def shown_override(text: str) -> str:
     """For messages: as it was typed, but for the values of secrets."""
     for found in re.finditer(r"""([\w-]+)["']?\s*[=:]\s*(?=["']?([^,{}\[\]"']+))""", text):
@@ -189,11 +208,13 @@ def _yaml_problem(error: Exception, text: bytes) -> str:
     return problem
 
 
-def parse_arguments(model: type[Model], flag: str, values: dict[str, Any], overrides: Sequence[str]) -> Model:
-    """Settings given on the command line alone. Relative paths start at the working directory."""
+def parse_arguments(
+    model: type[Model], flag: str, values: dict[str, Any], overrides: Mapping[str, Any] | Sequence[str] | None
+) -> Model:
+    """Settings given outside a job file. Relative paths start at the working directory."""
     document = Document(Path(flag), values)
-    for text in overrides:
-        document = document.with_value(*parse_override(text), source=f"'{shown_override(text)}'")
+    for keys, value, shown in given_values(overrides):
+        document = document.with_value(keys, value, source=f"'{shown}'")
     return document.parse(model)
 
 
@@ -209,8 +230,18 @@ def _lines(node: yaml.Node, keys: Keys) -> Iterator[tuple[Keys, int]]:
             yield from _lines(item, (*keys, str(index)))
 
 
-def _unshared(value: Any) -> Any:
-    """Copies what aliases share, so that an override changes only the place that it names."""
-    if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
+def _plain(value: Any, source: str, keys: Keys = ()) -> Any:
+    """A copy in YAML's plain types. Nothing in it is shared, so an override changes only the place that it names."""
+    if type(value).__module__ == "numpy":
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, source, (*keys, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, source, (*keys, str(at))) for at, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str | int | float | None):
+        advice = "; put it in a file, and name it as 'file.py:name'" if callable(value) else ""
+        where = ": ".join(filter(None, (source, ".".join(keys))))
+        raise InputError(f"{where}: should be text, a number, a list or a mapping, not {type(value).__name__}{advice}")
+    return value

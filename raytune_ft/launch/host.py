@@ -1,4 +1,4 @@
-"""The process that holds a private Ray for as long as its standard input stays open.
+"""The process that holds a private Ray until its standard input gives a line or closes.
 
 It runs in a session of its own, so Ctrl-C doesn't reach Ray while a checkpoint is being written, and the pipe closes
 however the driver ends, so even a killed driver leaves nothing behind.
@@ -11,7 +11,6 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import psutil
 
@@ -27,7 +26,7 @@ def main() -> None:
 
     def end_with_the_pipe() -> None:
         """In a thread, since Ray's start can hang where its raylet has died."""
-        sys.stdin.read()
+        sys.stdin.readline()  # a process that the driver has forked can keep the pipe open
         if not started.is_set():
             for file in scratch.glob("session_latest/logs/*.err"):
                 sys.stderr.write(file.read_text(errors="replace")[:_ERROR_CHARACTERS])
@@ -50,21 +49,9 @@ def main() -> None:
 
 
 def _start_ray(scratch: str) -> str:
-    import ray
-    from ray._private.node import Node
+    from raytune_ft.launch.ray_compat import init_without_dashboard
 
-    # The dashboard's process asks cloud metadata services where it is, even with the dashboard and usage statistics
-    # off, so it isn't started at all. `patch.object` fails if Ray ever renames the method.
-    with mock.patch.object(Node, "start_api_server"):
-        context = ray.init(
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=scratch,
-        )
-    return str(context.address_info["gcs_address"])
+    return init_without_dashboard(scratch, log_to_driver=False, object_store_memory=_OBJECT_STORE_BYTES)
 
 
 def _end_all_that_we_started() -> None:

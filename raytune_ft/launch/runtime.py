@@ -1,4 +1,4 @@
-"""The Ray that a run uses: the cluster that RAY_ADDRESS names, or else a private one on loopback."""
+"""The Ray that a run uses: the caller's own, the cluster that RAY_ADDRESS names, or else a private one on loopback."""
 
 import json
 import logging
@@ -10,20 +10,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.isolation import NO_TELEMETRY, contents_kept
+from raytune_ft.core.masking import MaskingStream
+from raytune_ft.core.signals import handlers_kept
 from raytune_ft.launch.variables import needed_variables, spelled_out_secrets
 
-_FOR_EVERY_PROCESS = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
+_FOR_EVERY_PROCESS = NO_TELEMETRY | {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "WANDB_ERROR_REPORTING": "false",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
@@ -55,58 +54,58 @@ class Runtime:
         self._log, self._results, self._jobs = log, results, jobs
         self._address = os.environ.get("RAY_ADDRESS")
         self._host: subprocess.Popen[str] | None = None
-        self._replaced: dict[str, str | None] = {}
-        self._connected = False
-
-    @property
-    def is_private(self) -> bool:
-        return self._address in (None, "", "local")
+        self._stack = ExitStack()
+        self.is_the_callers = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        self.is_private = not self.is_the_callers and self._address in (None, "", "local")
 
     def __enter__(self) -> Self:
-        settings = {name: os.environ.get(name, value) for name, value in _FOR_EVERY_PROCESS.items()}
-        if not self.is_private:
-            _require_joinable(self._address or "")
-        else:
-            settings |= _FOR_A_PRIVATE_RAY | {"RAY_AUTH_TOKEN": _token, "RAY_USAGE_STATS_ENABLED": "0"}
-        self._replaced = {name: os.environ.get(name) for name in settings}
-        os.environ.update(settings)
-        if self.is_private:
-            self._start_host()
+        with ExitStack() as stack:
+            if not self.is_the_callers:
+                stack.callback(_reload_settings)  # for a Ray that the caller starts afterwards
+            stack.enter_context(contents_kept(os.environ))
+            os.environ.update(_for_every_process())
+            if self.is_private:
+                os.environ.update(_FOR_A_PRIVATE_RAY, RAY_AUTH_TOKEN=_token, RAY_USAGE_STATS_ENABLED="0")
+                stack.callback(self._end_host)
+                self._start_host()
+            elif not self.is_the_callers:
+                _require_joinable(self._address or "")
+            self._stack = stack.pop_all()
         return self
 
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
     def connect(self) -> None:
+        if self.is_the_callers:
+            return
         import ray
 
-        from raytune_ft.launch.signals import handlers_kept
+        from raytune_ft.launch import ray_compat
 
         address = self._private_address() if self.is_private else self._address
-        if self.is_private:
-            # Ray reads its settings on import. Where a plug-in imported it earlier, it would wait for ever: tokenless,
-            # and at the machine's outward address, where nothing listens.
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-            ray._raylet.Config.initialize("")
-            ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        log = self._stack.enter_context(self._log.open("a", buffering=1, encoding="utf-8", errors="replace"))
+        environment = None if self.is_private else _for_other_nodes(self._jobs, self._results)
+        # Off the main thread nobody could put back the handler of SIGTERM that this would take, and reset at its end.
+        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
+        ray_compat.reload_settings()
+        self._stack.callback(ray.shutdown)
         try:
             with handlers_kept():
-                environment = None if self.is_private else _for_other_nodes(self._jobs, self._results)
                 ray.init(address=address, logging_level=logging.WARNING, runtime_env=environment)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"can't join the Ray cluster at {address} (RAY_ADDRESS): {error}") from error
-        self._connected = True
+        ray_compat.send_worker_output_to(MaskingStream(log))
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        try:
-            if self._connected:
-                import ray
+    def env_vars(self) -> dict[str, str]:
+        """What each worker and actor must be given. Elsewhere than on the caller's Ray they inherit it."""
+        return _for_other_nodes(self._jobs, self._results)["env_vars"] if self.is_the_callers else {}
 
-                ray.shutdown()
-        finally:
-            if self._host:
-                with suppress(OSError):
-                    self._host.communicate()
-            for name, value in self._replaced.items():
-                os.environ.pop(name, None)
-                os.environ.update({} if value is None else {name: value})
+    def _end_host(self) -> None:
+        host, self._host = self._host, None
+        if host:
+            with suppress(OSError):
+                host.communicate("\n")
 
     def _start_host(self) -> None:
         short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT
@@ -130,9 +129,19 @@ class Runtime:
             answered, _, _ = select.select([self._host.stdout], [], [], _START_SECONDS)
             if answered and (address := self._host.stdout.readline().strip()):
                 return str(address)
-            self._host.communicate()
-        self._host = None
+            self._end_host()
         raise RunError(f"Ray did not start in {_STARTS} attempts; the reason is in {self._log}")
+
+
+def _for_every_process() -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in _FOR_EVERY_PROCESS.items()}
+
+
+def _reload_settings() -> None:
+    if "ray" in sys.modules:
+        from raytune_ft.launch import ray_compat
+
+        ray_compat.reload_settings()
 
 
 def _require_joinable(address: str) -> None:
@@ -153,7 +162,7 @@ def _require_joinable(address: str) -> None:
 
 def _for_other_nodes(jobs: Sequence[Job], results: str) -> dict[str, Any]:
     """A cluster's workers don't inherit the driver's environment. A Ray job's have been given the job's already."""
-    variables = {name: os.environ.get(name, value) for name, value in _FOR_EVERY_PROCESS.items()}
+    variables = _for_every_process()
     if job := os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
         given = json.loads(job)["runtime_env"].get("env_vars") or {}
         variables |= spelled_out_secrets(jobs)  # only this process has them

@@ -1,5 +1,6 @@
 """One trial of a sweep, inside its Ray Tune actor: a Ray Train run whose evaluations are reported as they come."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from ray import tune
 
 from raytune_ft.core.errors import Interrupted
 from raytune_ft.core.files import read_rows
-from raytune_ft.launch.train import run_stage
+from raytune_ft.launch.train import fit_stage
 from raytune_ft.launch.worker import RunResources
 from raytune_ft.pipeline.sweep.judging import final_value, ranking_value
 from raytune_ft.pipeline.sweep.ledger import Ledger
@@ -34,6 +35,7 @@ class TrialRunner:
     def __call__(self, config: dict[str, Any]) -> dict[str, Any]:
         """Its last report says how it ended. It raises nothing, so that one bad trial doesn't end the sweep."""
         began = time.monotonic()
+        os.environ.update(self.run_resources.placement.env_vars)
         try:
             outcome = {"state": "done", "value": self._run(config["number"])}
         except Interrupted:
@@ -46,7 +48,7 @@ class TrialRunner:
         ledger = Ledger.current(self.plan.store.path)
         assert ledger is not None
         trial = ledger.trials[number]
-        job = self.plan.job(None if trial.is_own else trial.params)
+        job = self.plan.job_of(trial)
         *earlier, swept = self.plan.chain(job)
         self.plan.require_unchanged(ledger)
         swept = replace(swept, trial=number)
@@ -59,9 +61,7 @@ class TrialRunner:
         for task in (*earlier, swept):
             with FileLock(self.scratch / f"{task.key}.lock"):  # trials can share a stage that the space changes
                 if task.folder.result() is None:
-                    failures = job.resources.max_failures
-                    stage = job.stages[task.name]
-                    run_stage(stage, task, self.run_resources, max_failures=failures, should_stop=should_stop)
+                    fit_stage(job.stages[task.name], task, self.run_resources, job.resources.max_failures, should_stop)
         report_rungs()
         return final_value(self.plan, swept.folder)
 
@@ -69,15 +69,15 @@ class TrialRunner:
         metric = self.plan.rung_metric
 
         def report_new_rungs() -> None:
-            if not task.rungs or not (steps := task.folder.progress().get("total_steps")):
+            if not task.rungs or not (steps := task.folder.progress().total_steps):
                 return
             rungs = task.rungs.by_step(steps)
             for row in read_rows(task.folder.evaluations):
                 # A stage that an ordinary run trained has evaluations at other steps, and not row by row.
-                is_whole = metric in row and (
+                is_complete = metric in row and (
                     self.plan.is_episodic(metric) or task.folder.row_metrics(row["step"]).exists()
                 )
-                if (rung := rungs.get(row["step"])) and rung not in reported and is_whole:
+                if (rung := rungs.get(row["step"])) and rung not in reported and is_complete:
                     reported.add(rung)
                     tune.report({"rung": rung, "rung_value": ranking_value(self.plan, task.folder, metric, row)})
 

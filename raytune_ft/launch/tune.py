@@ -16,8 +16,9 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.launch.session import Session
 from raytune_ft.launch.trial import TrialRunner
+from raytune_ft.launch.worker import RunResources
+from raytune_ft.pipeline.executor import Executor
 from raytune_ft.pipeline.status import sweep_status
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan, is_maximized
@@ -27,12 +28,12 @@ from raytune_ft.pipeline.sweep.queue import TrialQueue
 _TRIAL_DRIVER = {"memory": 1 << 20}
 
 
-def search(session: Session, plan: SweepPlan, queue: TrialQueue) -> None:
+def search(executor: Executor, run_resources: RunResources, plan: SweepPlan, queue: TrialQueue) -> None:
     scratch = plan.store.path / ".tune"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    runner = TrialRunner(plan, session.run_resources, scratch)
-    fits = session.run_resources.placement.room // session.job.resources.workers
+    runner = TrialRunner(plan, run_resources, scratch)
+    fits = run_resources.placement.room // executor.job.resources.workers
     trials = _Trials(queue, runner)
     beside_the_driver = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}]
     room = tune.PlacementGroupFactory([_TRIAL_DRIVER], bundle_label_selector=beside_the_driver)
@@ -57,17 +58,17 @@ def search(session: Session, plan: SweepPlan, queue: TrialQueue) -> None:
 
     thread = threading.Thread(target=fit, daemon=True)  # on the main thread, fit() takes over SIGINT
     try:
-        with session.signals.deferred():
+        with executor.signals.deferred():
             thread.start()
             while thread.is_alive():
-                trials.tick(interrupted=session.signals.received is not None)
+                trials.tick(interrupted=executor.signals.received is not None)
                 with trials.lock:
                     status = sweep_status(plan.store, queue.ledger, driver_alive=True)
-                session.watcher.searching(status, session.signals.received is not None)
+                executor.watcher.searching(status, executor.signals.received is not None)
                 thread.join(0.5)
-            session.watcher.searching(sweep_status(plan.store, queue.ledger, driver_alive=True), False)
+            executor.watcher.searching(sweep_status(plan.store, queue.ledger, driver_alive=True), False)
     finally:
-        session.watcher.searched()
+        executor.watcher.searched()
         shutil.rmtree(scratch, ignore_errors=True)
     if errors:
         known = isinstance(errors[0], InputError | RunError)

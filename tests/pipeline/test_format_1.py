@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import raytune_ft
 from raytune_ft.config.job import load_job, read_job
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_rows
-from raytune_ft.launch.run import run_job
 from raytune_ft.models import identity
 from raytune_ft.pipeline.format_1.keys import stage_key
 from raytune_ft.pipeline.status import run_status
@@ -108,12 +108,12 @@ def test_status_names_the_faults_that_touched_each_stage(project):
     assert "the reward right (exact_answer) gave some wrong scores" in said["practise"]
     assert "spelling" not in said["practise"]
     assert said["count"] == said["not-begun"] == ""
-    run_job(load_job(project / "job.yaml"), RunStore(project / "run"), only="practise")
+    raytune_ft.run(project / "job.yaml", out=project / "run", stage="practise")
     assert notes() == said
 
 
 def test_an_edit_that_the_old_keys_were_blind_to_counts_from_the_first_run_on(project):
-    run_job(load_job(project / "job.yaml"), RunStore(project / "run"), only="count")
+    raytune_ft.run(project / "job.yaml", out=project / "run", stage="count")
     assert done(planned(project)) == DONE
     (project / "scale.py").write_text("FACTOR = 2\n")
     assert done(planned(project)) == ["read", "imitate", "quiz", "prefer", "odds"]

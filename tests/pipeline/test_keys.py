@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+import raytune_ft
 from raytune_ft.config.job import load_job, read_job
 from raytune_ft.core import commits, plugins
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import read_rows
 from raytune_ft.data.sources import as_sources
-from raytune_ft.launch.run import run_job
 from raytune_ft.pipeline.checks import check_stages
 from raytune_ft.pipeline.model_lookup import find_model
 from raytune_ft.pipeline.scoring import score_on_data
@@ -108,7 +108,7 @@ def test_a_model_without_its_record_is_not_a_finished_stage(job):
     store = RunStore(job.parent / "run")
     assert run_status(store)["stages"]["second"]["state"] != "done"
     with pytest.raises(InputError, match="starts from second, which is not done"):
-        run_job(load_job(job), store, only="third")
+        raytune_ft.run(job, out=store.path, stage="third")
 
 
 def test_a_lost_model_is_an_error_and_no_older_one_stands_in(job):
@@ -122,14 +122,14 @@ def test_a_folder_from_a_newer_release_is_left_alone(job):
     record = job.parent / "run/run.json"
     record.write_text(newer := json.dumps({"format": 99}))
     with pytest.raises(InputError, match="newer raytune-ft"):
-        run_job(load_job(job), RunStore(job.parent / "run"))
+        raytune_ft.run(job, out=job.parent / "run")
     assert record.read_text() == newer
 
 
 def test_a_second_run_in_one_folder_is_refused(job):
     store = RunStore(job.parent / "run")
     with store.locked(), pytest.raises(InputError, match="another run is using"):
-        run_job(load_job(job), store)
+        raytune_ft.run(job, out=store.path)
 
 
 def test_a_plug_in_counts_by_the_code_of_all_that_it_imports(job):

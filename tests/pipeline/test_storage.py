@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
+import raytune_ft
 from raytune_ft.config.job import load_job, read_job
 from raytune_ft.config.kinds import parse_stage
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.data.sources import as_sources, fingerprint
-from raytune_ft.launch.run import run_job
-from raytune_ft.launch.session import Watcher
+from raytune_ft.pipeline.executor import Watcher
 from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
 from raytune_ft.pipeline.model_lookup import find_model
 from raytune_ft.pipeline.scoring import score_on_data
@@ -185,9 +185,9 @@ def test_where_results_go(tmp_path, tiny_llama, monkeypatch):
 def test_results_in_a_ray_jobs_temporary_folder_are_refused(tmp_path, tiny_llama, monkeypatch):
     (project := tmp_path / UNPACKED / "_ray_pkg_1").mkdir(parents=True)
     monkeypatch.chdir(project)
-    job = load_job(one_stage(project, tiny_llama))
+    job = one_stage(project, tiny_llama)
     with pytest.raises(InputError, match="temporary folder, and be lost: set --out or RAYTUNE_FT_STORAGE"):
-        run_job(job, RunStore.for_job(job))
+        raytune_ft.run(job)
     assert not (project / "runs").exists()
 
 
@@ -197,12 +197,12 @@ def test_the_page_is_drawn_only_when_it_is_out_of_date_and_cannot_fail_a_run(tmp
     folder = run_here(job := one_stage(tmp_path, tiny_llama))["s"]
     store, watcher, warnings = RunStore(tmp_path / "run"), Watcher(), []
     watcher.warn = warnings.append
-    run_job(load_job(job), store, watcher=watcher)
+    raytune_ft.run(job, out=store.path, watcher=watcher)
     assert "<html" in store.report.read_text()
 
     monkeypatch.setattr(page, "write_report", lambda *_, **__: 1 / 0)
-    run_job(load_job(job), store, watcher=watcher)
+    raytune_ft.run(job, out=store.path, watcher=watcher)
     assert warnings == []
     os.utime(folder.path / "result.json", (later := store.report.stat().st_mtime + 1, later))
-    assert run_job(load_job(job), store, watcher=watcher)["stages"]["s"]["state"] == "done"
+    assert raytune_ft.run(job, out=store.path, watcher=watcher)["stages"]["s"]["state"] == "done"
     assert ["the report was not drawn (ZeroDivisionError" in warning for warning in warnings] == [True]

@@ -73,7 +73,7 @@ def test_play_prompts_a_model_as_it_was_trained(run, tmp_path, monkeypatch):
         ),
     )
     arguments = ["rover", "play", str(run[0]), "--out", str(tmp_path / "a.svg")]
-    monkeypatch.setattr("raytune_ft.cli.models.chatter_to", lambda log: nullcontext())
+    monkeypatch.setattr("raytune_ft.cli.output.chatter_to", lambda log: nullcontext())
     assert "hard, seed 1: gave no valid action" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
     [[message]], tokens = asked[0]
     assert (message["content"][:3], tokens) == ("Go ", 2)

@@ -16,7 +16,7 @@ from raytune_ft.core.secrets import revealed
 from raytune_ft.envs.episodes import describe
 from raytune_ft.models.identity import pin
 from raytune_ft.pipeline.store import RunStore
-from raytune_ft.pipeline.sweep.ledger import Ledger
+from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.stage.base import Rungs, StageTask
 from raytune_ft.stage.folder import FORMAT
@@ -63,6 +63,9 @@ class SweepPlan:
         model = job.model if sweeps_the_model else job.model.model_copy(update={"revision": self.revision})
         return job.model_copy(update={"sweep": None, "model": model})
 
+    def job_of(self, trial: Trial) -> Job:
+        return self.job(None if trial.is_own else trial.params)
+
     def chain(self, job: Job, format: int | None = None) -> list[StageTask]:
         """The stages that lead to the swept one, and last that one, set to evaluate at its rungs."""
         names = [self.stage]
@@ -104,7 +107,7 @@ class SweepPlan:
         return self.sweep.rung_metric or self.sweep.metric
 
     def is_episodic(self, metric: str) -> bool:
-        """Whether it comes from whole episodes, not from validation rows."""
+        """Whether it comes from episode evaluation, not from validation rows."""
         return metric.removeprefix("eval.") not in self._row_metrics
 
     def warnings(self) -> list[str]:

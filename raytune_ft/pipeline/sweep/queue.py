@@ -43,7 +43,7 @@ class TrialQueue:
             if trial.number == len(self.ledger.trials):
                 self.ledger.trials.append(trial)
             try:
-                trial.key = self._plan.chain(self._plan.job(None if trial.is_own else trial.params))[-1].key
+                trial.key = self._plan.chain(self._plan.job_of(trial))[-1].key
             except InputError as error:  # each value was valid alone
                 self.finish(trial, "failed", None, str(error))
                 continue
@@ -89,7 +89,7 @@ class TrialQueue:
 
     def _trains_on(self, trial: Trial) -> bool:
         """Whether its stage, or an earlier one, was ended by a time limit that has been raised since."""
-        return self._plan.chain(self._plan.job(None if trial.is_own else trial.params))[-1].key != trial.key
+        return self._plan.chain(self._plan.job_of(trial))[-1].key != trial.key
 
     def _may_go_on(self, trial: Trial, ledger: Ledger) -> bool:
         if trial.state == "done":

@@ -1,4 +1,4 @@
-"""Turns SIGINT, SIGTERM and SIGHUP into a request to stop, which a running stage answers with a checkpoint."""
+"""Signal handlers: SIGINT, SIGTERM and SIGHUP ask for a stop, which a stage answers with a checkpoint."""
 
 import signal
 import threading
@@ -22,7 +22,7 @@ def handlers_kept() -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread():
             for number, handler in before.items():
-                signal.signal(number, handler)
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: it was set from C
 
 
 class StopSignals:

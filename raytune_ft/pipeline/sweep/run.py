@@ -1,4 +1,4 @@
-"""A whole sweep: the shared stages, the search, the winner's confirmation and its remaining stages."""
+"""A sweep: the shared stages, the search, the winner's confirmation and its remaining stages."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,55 +10,51 @@ from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.files import write_whole
 from raytune_ft.evaluation.metrics import Part
-from raytune_ft.launch.session import Session, Watcher
-from raytune_ft.pipeline.status import run_status
+from raytune_ft.pipeline.executor import Executor
 from raytune_ft.pipeline.sweep import judging
 from raytune_ft.pipeline.sweep.ledger import Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.stage.base import Stage, StageTask
+from raytune_ft.stage.records import StageResult
 from raytune_ft.training.fresh_episodes import FreshEpisodes
 from raytune_ft.training.stage import TrainingStage
 
-Run = Callable[[Stage, StageTask], dict[str, Any]]
+Run = Callable[[Stage, StageTask], StageResult]
 
 
-def run_sweep(plan: SweepPlan, watcher: Watcher | None = None) -> dict[str, Any]:
-    """Returns what `status` would show."""
-    own, store = plan.job(), plan.store
-    with Session.open(own, store, watcher) as session:
-        store.record()  # refuses a folder of a newer format before anything is written
-        for warning in plan.warnings():
-            session.watcher.warn(f"sweep: {warning}")
-        tasks = plan_tasks(own, store)
-        start_once = cache(lambda: session.start(tasks, plan.sweep.concurrency or 1, _variants(plan)))
+def run_sweep(executor: Executor, plan: SweepPlan, search: Callable[[SweepPlan, TrialQueue], None]) -> None:
+    """`search` runs the queue's trials. The caller holds the store's lock."""
+    own, store = executor.job, executor.store
+    store.record()  # refuses a folder of a newer format before anything is written
+    for warning in plan.warnings():
+        executor.watcher.warn(f"sweep: {warning}")
+    tasks = plan_tasks(own, store)
+    start_once = cache(lambda: executor.start(tasks, plan.sweep.concurrency or 1, _variants(plan)))
 
-        def run(stage: Stage, task: StageTask) -> dict[str, Any]:
-            if task.folder.result() is None:
-                start_once()
-            return session.run(stage, task)
-
-        queue = TrialQueue(plan)
-        if queue.has_work:
+    def run(stage: Stage, task: StageTask) -> StageResult:
+        if task.folder.result() is None:
             start_once()
-            store.record_job(own, tasks)
-            for task in plan.chain(own)[:-1]:
-                run(own.stages[task.name], task)
-            from raytune_ft.launch.tune import search
+        return executor.run(stage, task)
 
-            search(session, plan, queue)
-        queue.save()
-        plan.require_unchanged(queue.ledger)
-        best = _winner(queue)
-        winner = plan.job(None if best.is_own else best.params)
-        write_whole(store.path / "best.yaml", winner.to_yaml())
-        store.record_job(winner, remaining := plan_tasks(winner, store))
-        queue.ledger.confirmation = _confirm(plan, queue, best, run)
-        queue.save()
-        for name, task in remaining.items():
-            run(winner.stages[name], task)
-    return run_status(store)
+    queue = TrialQueue(plan)
+    if queue.has_work:
+        start_once()
+        store.record_job(own, tasks)
+        for task in plan.chain(own)[:-1]:
+            run(own.stages[task.name], task)
+        search(plan, queue)
+    queue.save()
+    plan.require_unchanged(queue.ledger)
+    best = _winner(queue)
+    winner = plan.job_of(best)
+    write_whole(store.path / "best.yaml", winner.to_yaml())
+    store.record_job(winner, remaining := plan_tasks(winner, store))
+    queue.ledger.confirmation = _confirm(plan, queue, best, run)
+    queue.save()
+    for name, task in remaining.items():
+        run(winner.stages[name], task)
 
 
 def _variants(plan: SweepPlan) -> list[Job]:
@@ -88,7 +84,7 @@ def _confirm(plan: SweepPlan, queue: TrialQueue, best: Trial, run: Run) -> dict[
 
 
 def _fresh_episodes(plan: SweepPlan, trial: Trial) -> tuple[Stage, StageTask]:
-    job = plan.job(None if trial.is_own else trial.params)
+    job = plan.job_of(trial)
     trained, stage = plan.chain(job)[-1], job.stages[plan.stage]
     stage = stage.for_task(trained)
     assert isinstance(stage, TrainingStage) and stage.eval
