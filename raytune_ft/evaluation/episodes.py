@@ -1,6 +1,7 @@
 """Episode evaluation: a policy's scores over whole episodes, on worlds that no training row comes from."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,7 +10,7 @@ from raytune_ft.envs.episodes import State
 from raytune_ft.envs.seeds import fresh_seeds, held_out_seeds
 from raytune_ft.envs.settings import ANSWER_TOKENS, EnvEval
 from raytune_ft.rollouts.loop import Sampler, play, scripted
-from raytune_ft.rollouts.trajectory import Trajectory
+from raytune_ft.rollouts.trajectory import Completion, Trajectory
 
 _REPLAYS_PER_TASK = 2
 
@@ -20,9 +21,18 @@ def answer_tokens(settings: EnvEval) -> int:
 
 
 def evaluate_episodes(
-    sampler: Sampler, pool: Pool, settings: EnvEval, fresh: bool = False, *, replays: bool = False
+    sampler: Sampler,
+    pool: Pool,
+    settings: EnvEval,
+    fresh: bool = False,
+    *,
+    replays: bool = False,
+    on_turn: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """With `replays`, the result keeps each task's first episodes, if the environment can draw them."""
+    """With `replays`, the result keeps each task's first episodes, if the environment can draw them.
+
+    `on_turn` may raise, to stop a long evaluation.
+    """
     [description] = pool.submit("describe", [settings.env]).result()
     driver = description.choose_driver(settings.driver)
     seeds = (fresh_seeds if fresh else held_out_seeds)(settings.episodes)
@@ -32,7 +42,11 @@ def evaluate_episodes(
         episodes = play(policy, pool, settings.env, starts, settings, driver)
         return {task: episodes[at * len(seeds) :][: len(seeds)] for at, task in enumerate(description.tasks)}
 
-    rollouts = {"policy": by_task(sampler)}
+    def stoppable(waiting: Sequence[Trajectory]) -> Sequence[Completion | str]:
+        on_turn()
+        return sampler(waiting)
+
+    rollouts = {"policy": by_task(stoppable)}
     result = _metrics(rollouts["policy"])
     if note := _explain(result["cut_short"], len(starts), settings):
         result["note"] = note

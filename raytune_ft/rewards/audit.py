@@ -231,7 +231,7 @@ def _judged(rewards: Mapping[str, RewardSpec], by_kind: Mapping[str, list[Scored
 
 
 def good_answer(row: Row, env: EnvSpec | None, rewards: Mapping[str, RewardSpec]) -> str | None:
-    """The row's own, the scripted driver's, or one that a built-in reward knows."""
+    """The row's own, the scripted policy's, or one that a built-in reward knows."""
     return _good_answers([row], env, rewards)[0]
 
 

@@ -74,7 +74,7 @@ class RoundScorer:
         for name, column in zip(scored, scores.flatten(0, 1).T, strict=True):
             if (missing := column.isnan()).any():  # TRL's mean would be of the scores filled in
                 self.metrics |= {
-                    f"rewards/{name}/mean": column.nanmean().item(),
+                    f"rewards/{name}/mean": column[~missing].mean().item(),
                     f"rewards/{name}/std": nanstd(column).item(),
                     f"rewards/{name}/missing_share": int(missing.sum()) / len(column),
                 }

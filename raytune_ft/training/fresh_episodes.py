@@ -25,11 +25,7 @@ class FreshEpisodes(Stage):
         encode = partial(render_prompt, tokenizer, rendering=self.rendering)
         model = load_model(task.start, device)
         sampler = ModelSampler(model, tokenizer, answer_tokens(self.eval), encode, fast=task.fast)
-
-        def unless_stopped(waiting: Any) -> Any:
-            context.stop_if_requested()
-            return sampler(waiting)
-
         context.report(phase="driving")
         with device.autocast():
-            return {"driving": evaluate_episodes(unless_stopped, context.simulators, self.eval, fresh=True)}
+            result = evaluate_episodes(sampler, context.simulators, self.eval, True, on_turn=context.stop_if_requested)
+        return {"driving": result}

@@ -1,7 +1,7 @@
 """A stage's held-out scores before, during and after training."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,7 @@ from raytune_ft.data.chat import render_prompt
 from raytune_ft.evaluation.episodes import answer_tokens, evaluate_episodes
 from raytune_ft.evaluation.metrics import RowMetrics, means
 from raytune_ft.models.devices import Device
-from raytune_ft.rollouts.loop import Sampler
 from raytune_ft.rollouts.samplers import ModelSampler
-from raytune_ft.rollouts.trajectory import Completion, Trajectory
 from raytune_ft.speed.checks import is_sharded
 from raytune_ft.training import ranks
 from raytune_ft.training.schedule import micro_tokens
@@ -38,8 +36,8 @@ class HeldOut:
         self._validators: list[Validator] | None = None
         # Sharded weights are gathered in every pass, so all ranks must make the same passes.
         self._shares = 1 if is_sharded(parts.model) else self._task.workers
-        self.driving: dict[str, Any] | None = None  # in full, with each episode's score
-        self.driving_before: dict[str, Any] | None = None
+        self.episodes: dict[str, Any] | None = None  # in full, with each episode's score
+        self.episodes_before: dict[str, Any] | None = None
         if (rows := parts.prepared.validation) is not None:
             shard = rows.select(range(self._context.rank % self._shares, len(rows), self._shares), keep_in_memory=True)
             most = stage.train.get("per_device_eval_batch_size") or max(1, len(shard))
@@ -63,28 +61,29 @@ class HeldOut:
     def before(self) -> Metrics:
         earlier = ranks.on_first(lambda: [row for row in read_rows(self._task.folder.evaluations) if not row["step"]])
         known = self._scores_file(self._task.start_key)
-        self.driving_before = (ranks.on_first(partial(read_json, known)) if known else None) or self._episodes()
-        self._remember(self._task.start_key, self.driving_before)
+        stored = ranks.on_first(partial(read_json, known)) if known else None
+        self.episodes_before = stored or self._evaluate_episodes()
+        self._remember(self._task.start_key, self.episodes_before)
         if earlier:
             return {name: value for name, value in earlier[0].items() if name != "step"}
-        return self._evaluate(0, self.driving_before)
+        return self._evaluate(0, self.episodes_before)
 
     def during(self, step: int) -> Metrics:
         """Whole episodes are slow, so they are evaluated in mid-training only where the job sets an interval."""
         train, rungs = self._stage.train, self._task.rungs
         self._may_stop = False  # the steps since the last checkpoint would be lost
         try:
-            drives = rungs.drives if rungs else train.get("eval_steps") or train.get("eval_strategy")
-            return self._evaluate(step, self._episodes() if drives else None, keep_rows=rungs is not None)
+            wanted = rungs.drives if rungs else train.get("eval_steps") or train.get("eval_strategy")
+            return self._evaluate(step, self._evaluate_episodes() if wanted else None, keep_rows=rungs is not None)
         finally:
             self._may_stop = True
 
     def after(self, step: int) -> Metrics:
-        self.driving = self._episodes()
-        self._remember(self._task.key, self.driving)
-        return self._evaluate(step, self.driving, keep_rows=True)
+        self.episodes = self._evaluate_episodes()
+        self._remember(self._task.key, self.episodes)
+        return self._evaluate(step, self.episodes, keep_rows=True)
 
-    def _evaluate(self, step: int, driving: dict[str, Any] | None, *, keep_rows: bool = False) -> Metrics:
+    def _evaluate(self, step: int, episodes: dict[str, Any] | None, *, keep_rows: bool = False) -> Metrics:
         rows: list[RowMetrics] = []
         with self._rng_preserved():
             if self._validators is not None:
@@ -92,7 +91,7 @@ class HeldOut:
                 own = [row for validator in self._validators for row in validator(self._parts.model)]
                 shards = ranks.from_all(own)[: self._shares]
                 rows = [shards[at % len(shards)][at // len(shards)] for at in range(sum(map(len, shards)))]
-        metrics = means(rows) | (episode_metrics(driving) if driving else {})
+        metrics = means(rows) | (episode_metrics(episodes) if episodes else {})
         if bad := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"the held-out {bad[0]} is {metrics[bad[0]]} at step {step}. Lower train.learning_rate.")
         metrics = {f"eval.{name}": value for name, value in metrics.items()}
@@ -103,7 +102,7 @@ class HeldOut:
         self._context.report(phase="training")
         return metrics
 
-    def _episodes(self) -> dict[str, Any] | None:
+    def _evaluate_episodes(self) -> dict[str, Any] | None:
         if (settings := self._stage.eval) is None:
             return None
         self._context.report(phase="driving")
@@ -111,18 +110,13 @@ class HeldOut:
         encode = partial(render_prompt, tokenizer, rendering=self._stage.rendering(self._task.seed))
         with self._rng_preserved():
             own = ModelSampler(model, tokenizer, answer_tokens(settings), encode, fast=self._task.fast)
-            sampler: Sampler = shared(own, self._context) if self._shares > 1 else own
+            sampler = shared(own, self._context) if self._shares > 1 else own
+            simulators = FirstRankPool(self._context.simulators)
+            return evaluate_episodes(sampler, simulators, settings, replays=True, on_turn=self._stop_together)
 
-            def unless_stopped(waiting: Sequence[Trajectory]) -> Sequence[Completion | str]:
-                if self._may_stop and ranks.on_first(self._context.stop_requested):
-                    raise Interrupted
-                return sampler(waiting)
-
-            return evaluate_episodes(unless_stopped, FirstRankPool(self._context.simulators), settings, replays=True)
-
-    def _remember(self, model_key: str, driving: dict[str, Any] | None) -> None:
+    def _remember(self, model_key: str, episodes: dict[str, Any] | None) -> None:
         if self._context.rank == 0 and (file := self._scores_file(model_key)):
-            write_json(file, driving)
+            write_json(file, episodes)
 
     def _scores_file(self, model_key: str) -> Path | None:
         if not (model_key and self._task.scores and self._stage.eval):
@@ -136,6 +130,10 @@ class HeldOut:
     def _stop_if_requested(self) -> None:
         if self._may_stop:
             self._context.stop_if_requested()
+
+    def _stop_together(self) -> None:
+        if self._may_stop and ranks.on_first(self._context.stop_requested):
+            raise Interrupted
 
     @contextmanager
     def _rng_preserved(self) -> Iterator[None]:
