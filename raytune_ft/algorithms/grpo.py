@@ -14,11 +14,12 @@ from pydantic import Field, model_validator
 from raytune_ft.algorithms.base import Algorithm
 from raytune_ft.core.errors import did_you_mean
 from raytune_ft.core.pools import InProcessPool, Pool
+from raytune_ft.core.registry import is_users
 from raytune_ft.core.settings import error_at
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.envs.settings import ANSWER_TOKENS, EnvData, EnvSpec
-from raytune_ft.rewards.settings import BUILT_IN, RewardSpec
+from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rl.diagnostics import RewardDiagnostics
 from raytune_ft.rl.settings import OwnStates, WholeEpisodes
 from raytune_ft.stage.base import StageContext, StageTask
@@ -102,7 +103,7 @@ class GrpoStage(Algorithm):
         elif "env_return" in uses:
             reason = "compares answers to one state, and whole_episodes' groups hold many; use episode_score"
             raise error_at(("rewards", uses["env_return"]), f"env_return {reason}")
-        elif "episode_score" not in uses and uses.keys() <= BUILT_IN.keys():
+        elif "episode_score" not in uses and not any(map(is_users, uses)):
             raise error_at("rewards", "none of these sees how an episode ends; add one with `use: episode_score`")
         return self
 
