@@ -114,7 +114,7 @@ class Job(Settings):
         return self
 
     def to_yaml(self) -> str:
-        """With defaults filled in and whole paths: a job file that runs the same from anywhere."""
+        """With defaults filled in and absolute paths: a job file that runs the same from anywhere."""
         return to_yaml(self.model_dump(mode="json", by_alias=True, exclude=None if self.sweep else {"sweep"}))
 
 

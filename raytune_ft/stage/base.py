@@ -45,7 +45,7 @@ class StageTask:
     start_key: str = ""
     parent: StageFolder | None = None
     continues: StageFolder | None = None  # this stage as its time limit ended it, to train on from
-    scores: Path | None = None  # driving scores by model key, so that no model of a run is driven twice
+    scores: Path | None = None  # episode evaluations by model key, so that none is repeated in a run
     seed: int = 42
     fast: bool = True
     workers: int = 1

@@ -57,7 +57,7 @@ class ModelSpec(Settings):
         return Path(self.path) if Path(self.path).is_absolute() else None
 
     def at(self, folder: Path) -> "ModelSpec":
-        """A model derived from this one and saved whole, to be loaded in the same way."""
+        """A model derived from this one and saved in a folder, to be loaded in the same way."""
         saved_with_it = {"revision": None, "tokenizer": None, "chat_template": None}
         return self.model_copy(update={"path": str(folder.absolute()), **saved_with_it})
 

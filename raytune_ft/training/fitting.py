@@ -18,17 +18,16 @@ from raytune_ft.stage.folder import StageFolder
 from raytune_ft.stage.records import RowCounts, StageResult
 from raytune_ft.training import checkpoints, ranks
 from raytune_ft.training.arguments import build_arguments
+from raytune_ft.training.callbacks import Monitor, StageWarnings, SyncedReference
 from raytune_ft.training.data import prepared_rows, schedule_of
 from raytune_ft.training.held_out import HeldOut
 from raytune_ft.training.merged_start import merge_warnings
-from raytune_ft.training.monitor import Monitor, StageWarnings
 from raytune_ft.training.sample_answers import keep_sample_answers
 from raytune_ft.training.saving import Metrics, ModelSaver
 from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.sharding import shard
 from raytune_ft.training.stage import TrainerParts, TrainingStage
 from raytune_ft.training.starting_model import adapters_kept_exact, starting_model
-from raytune_ft.training.synced_reference import SyncedReference
 from raytune_ft.training.trackers import tracked
 
 

@@ -49,7 +49,7 @@ REFUSED = {
         "load_best_model_at_end metric_for_best_model greater_is_better": "a stage's result is its last step",
         "auto_find_batch_size": "use micro_tokens, which keeps the update the same",
         "use_cpu": "set resources.device",
-        "dataloader_drop_last": "every batch is whole already: the last one is filled from the next epoch",
+        "dataloader_drop_last": "every batch is full already: the last one is filled from the next epoch",
         "logging_nan_inf_filter": "a NaN loss always fails the stage",
     }.items()
     for name in names.split()

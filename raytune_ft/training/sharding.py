@@ -26,7 +26,7 @@ def shard(trainer: Any) -> None:
 
 
 def reshard(model: Any) -> None:
-    """A pass without gradients leaves the last layers whole, where a checkpoint and the optimizer expect shards."""
+    """A pass without gradients leaves the last layers gathered, where a checkpoint and the optimizer expect shards."""
     for module in model.modules():
         if hasattr(module, "reshard"):
             module.reshard()

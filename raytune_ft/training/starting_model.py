@@ -17,9 +17,9 @@ from raytune_ft.training.stage import TrainingStage
 
 
 def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> tuple[Any, ModelSpec]:
-    """The model, and the whole model beneath its adapter (itself, where there is none)."""
+    """The model, and the base model beneath its adapter (itself, where there is none)."""
     model, base = _loaded(stage, task, tokenizer, device)
-    # For GRPO's rollouts, and for whoever loads a whole model that is saved from this one.
+    # For GRPO's rollouts, and for whoever loads a full model that is saved from this one.
     model.generation_config.eos_token_id = answer_end_ids(tokenizer, model.generation_config.eos_token_id)
     return model, base
 

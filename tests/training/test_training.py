@@ -65,20 +65,15 @@ def test_sft_loss_is_the_mean_over_completion_tokens(job, tiny_llama):
 
 
 @pytest.mark.parametrize("kind", ["sft", "grpo"])
-@pytest.mark.parametrize("checkpointing", ["false", "true"])
-def test_the_fast_path_trains_as_trl_does(job, tmp_path, kind, checkpointing):
-    file, setting = job(kind), f"stages.s.train.activation_checkpointing={checkpointing}"
-    fast = run_here(file, setting)["s"]
-    plain = run_here(file, setting, "speed=off", out=tmp_path / "plain")["s"]
-    assert (fast.result()["fast_path"], plain.result()["fast_path"]) == (True, False)
-    assert_same_training(fast, plain)
-
-
-@pytest.mark.parametrize("kind", ["sft", "grpo"])
-def test_slicing_and_evaluating_change_nothing(job, tmp_path, kind):
-    file = job(kind, validation="held.jsonl")
-    sliced = run_here(file, "stages.s.train.micro_tokens=1", "stages.s.train.eval_steps=1", out=tmp_path / "sliced")
-    assert_same_training(run_here(file)["s"], sliced["s"])
+def test_the_fast_path_trains_as_trl_does_however_it_checkpoints_slices_and_evaluates(job, tmp_path, kind):
+    file, checkpointing = job(kind, validation="held.jsonl"), "stages.s.train.activation_checkpointing=true"
+    sliced = ["stages.s.train.micro_tokens=1", "stages.s.train.eval_steps=1"]
+    plain = run_here(file, "speed=off")["s"]
+    assert plain.result().fast_path is False
+    for number, overrides in enumerate([[], [checkpointing], [checkpointing, "speed=off"], sliced]):
+        other = run_here(file, *overrides, out=tmp_path / str(number))["s"]
+        assert other.result().fast_path is ("speed=off" not in overrides)
+        assert_same_training(other, plain)
 
 
 def test_a_recurrent_model_takes_the_plain_path_and_says_why(job, tmp_path):
@@ -113,27 +108,23 @@ def test_a_resumed_run_is_an_unbroken_one(job, tmp_path, kind, overrides, stoppe
     assert resumed.result()["before"] == unbroken.result()["before"]
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(job):
+def test_a_stage_without_its_result_goes_on_from_its_newest_sound_checkpoint(job):
     file = job("sft")
     folder = run_here(file, "stages.s.train.save_steps=2")["s"]
-    losses = logged(folder, "loss")
+    losses, weights = logged(folder, "loss"), load_file(folder.model / "adapter_model.safetensors")
     assert sorted(path.name for path in folder.checkpoints.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
+
+    (folder.path / "result.json").unlink()  # killed after its last step, it trains no further
+    assert run_here(file)["s"].result().steps == 6
+    torch.testing.assert_close(load_file(folder.model / "adapter_model.safetensors"), weights, rtol=0, atol=0)
+
     (folder.path / "result.json").unlink()
     (folder.checkpoints / "checkpoint-6/optimizer.pt").write_bytes(b"cut short")
     (folder.checkpoints / "checkpoint-8").mkdir()  # never finished
     run_here(file)
-    assert folder.progress()["resumed_from"] == 4
-    assert "step 6 is damaged (optimizer.pt has changed)" in folder.result()["warnings"][0]
+    assert folder.progress().resumed_from == 4
+    assert "step 6 is damaged (optimizer.pt has changed)" in folder.result().warnings[0]
     assert logged(folder, "loss") == losses
-
-
-def test_a_stage_killed_after_its_last_step_trains_no_further(job):
-    file = job("sft")
-    folder = run_here(file)["s"]
-    weights = load_file(folder.model / "adapter_model.safetensors")
-    (folder.path / "result.json").unlink()
-    assert run_here(file)["s"].result()["steps"] == 6
-    torch.testing.assert_close(load_file(folder.model / "adapter_model.safetensors"), weights, rtol=0, atol=0)
 
 
 def test_divergence_fails_the_stage_with_advice(job, tmp_path):
@@ -168,7 +159,7 @@ def test_grpo_raises_its_reward(job):
     assert sum(rewards[-5:]) > 1.3 * sum(rewards[:5])
 
 
-def test_the_adapter_is_carried_on_and_each_model_is_driven_once(tmp_path, tiny_llama):
+def test_the_adapter_is_carried_on_and_each_model_is_evaluated_once(tmp_path, tiny_llama):
     driving = {"env": "rover", "episodes": 1, "max_answer_tokens": 2}
     stages = {
         "warmup": {"kind": "sft", "data": {"env": "rover", "episodes": 3}, "train": {"max_steps": 2}, "eval": driving},

@@ -1,14 +1,16 @@
-"""The Trainer callback that logs each step, evaluates, warns, and decides when to checkpoint and when to stop."""
+"""Trainer callbacks, and the warnings that arise from what they see."""
 
 import logging
 import math
 import time
 from collections.abc import Callable, Container, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback
 
-from raytune_ft.core.errors import RunError
+from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import append_row, read_rows
 from raytune_ft.models.devices import Device
 from raytune_ft.stage.base import Rungs, StageContext
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 _EVAL_STEPS = 500
 _CHECKPOINTS_KEPT = 2
 _LOGGING_STEPS = 10
+_REFERENCE = "reference_model.pt"
 _IN_THE_LOG = ("loss", "reward", "grad_norm", "learning_rate", "epoch")
 
 
@@ -73,6 +76,8 @@ class StageWarnings:
 
 
 class Monitor(TrainerCallback):
+    """Logs each step, evaluates, and decides when to checkpoint and when to stop."""
+
     def __init__(
         self,
         stage: TrainingStage,
@@ -154,6 +159,29 @@ class Monitor(TrainerCallback):
         checkpoints.finish(self._context, state.global_step, keep)
         self._save_is_due = False
         self._saved_at = self._step_began = time.monotonic()
+
+
+class SyncedReference(TrainerCallback):
+    """Checkpoints the reference model that `sync_ref_model` moves, which TRL leaves out. It runs before Monitor."""
+
+    def __init__(self, trainer: Any, checkpoint: Path | None) -> None:
+        self._model, self._checkpoint = trainer.ref_model, checkpoint
+        self._is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._checkpoint is None or state.global_step < args.ref_model_sync_steps:
+            return
+        if self._is_sharded or not (self._checkpoint / _REFERENCE).is_file():
+            raise InputError(
+                f"it can't resume from step {state.global_step}: train.sync_ref_model has moved the reference model, "
+                "which a checkpoint of FSDP, DeepSpeed or an earlier release doesn't hold. To train from the first "
+                f"step, delete {Path(*self._checkpoint.parts[-4:-1])} in the run's folder"
+            )
+        self._model.load_state_dict(torch.load(self._checkpoint / _REFERENCE, "cpu", weights_only=True))
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.should_save and not self._is_sharded and state.global_step >= args.ref_model_sync_steps:
+            torch.save(self._model.state_dict(), Path(args.output_dir, f"checkpoint-{state.global_step}", _REFERENCE))
 
 
 def _require_finite(logs: dict[str, Any], step: int, *, scaled: bool) -> None:
