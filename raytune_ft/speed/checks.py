@@ -57,7 +57,7 @@ def model_obstacle(model: Any) -> str | None:
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
             return "the adapter is not a LoRA that treats all positions alike"
-    if getattr(lm, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in lm.modules()):
+    if any(isinstance(module, nn.Conv1d) for module in lm.modules()):
         return "the model has recurrent or convolutional layers, which need whole rows"
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"the model has layers of type {', '.join(sorted(other))}, which need whole rows"
