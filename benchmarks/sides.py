@@ -1,7 +1,7 @@
 """One measurement: a workload on one side, in this process."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -138,7 +138,7 @@ def _drive(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str,
         if not generator.enabled:
             raise RunError(f"the fast sampler fell back: {generator.reason}")
 
-    def policy(waiting: list) -> list[str]:
+    def policy(waiting: Sequence[Any]) -> list[str]:
         chats = [each.prompt for each in waiting]
         start = meters.now()
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]

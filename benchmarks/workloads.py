@@ -27,7 +27,7 @@ class Workload:
     kind: str  # TRL's trainer, or "drive"
     target: float  # our speed over the peer's, for SmolLM2-135M on a CPU
     data: str  # a key of DATA_FILES, or "rover"
-    batch: int  # rows in an optimizer step: answers in GRPO, episodes in driving
+    batch: int  # rows in an optimizer step: answers in GRPO, episodes in an evaluation
     settings: dict[str, Any] = field(default_factory=dict)
     lora: dict[str, Any] | None = field(default_factory=LORA.copy)
     warm_up: str | None = None  # the scripted driver whose adapter it starts from
@@ -57,7 +57,7 @@ WORKLOADS = {
         {"num_generations": 8, "max_completion_length": 128, "learning_rate": 5e-6},
         compared=_SAMPLED,
     ),
-    "drive": Workload("Driving", "drive", 4.0, "rover", 24, warm_up="rule", compared=("answers",)),
+    "drive": Workload("Episode evaluation", "drive", 4.0, "rover", 24, warm_up="rule", compared=("answers",)),
     "sft-rover": Workload("SFT, rover", "sft", 2.5, "rover", 8, {"learning_rate": 2e-4}),
     "dpo": Workload("DPO", "dpo", 1.4, "pairs", 1, {"learning_rate": 5e-6}),
     # TRL's likelihood term counts the prompt and ours doesn't, so only the other term can agree, and only while the

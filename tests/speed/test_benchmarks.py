@@ -1,10 +1,15 @@
+import importlib
 import math
+import pkgutil
 from dataclasses import replace
 
+import pytest
+
+import benchmarks
 from benchmarks.comparison import MICRO, compare, differences
 from benchmarks.report import ratio
 from benchmarks.trial import Trial
-from benchmarks.workloads import DATA_FILES, WORKLOADS
+from benchmarks.workloads import DATA_FILES, WORKLOADS, load_rows
 from tests.tiny import save_tiny
 
 
@@ -25,6 +30,20 @@ def test_the_sides_of_a_comparison_agree(tmp_path):
     assert [each["settings"][MICRO] for each in result["tried"]] == [2, 1]
     assert [len(result[side]["seconds"]) for side in ("peer", "head", "ours")] == [2, 2, 2]
     assert result["first_step_flop"] > 0
+
+
+def test_every_benchmark_can_be_imported():
+    modules = [importlib.import_module(each.name) for each in pkgutil.iter_modules(benchmarks.__path__, "benchmarks.")]
+    assert benchmarks.run in modules
+
+
+@pytest.mark.parametrize("name", ["drive", "grpo-rover"])
+def test_the_rover_workloads_run(tiny_llama, name):
+    settings = {"num_generations": 3, "max_completion_length": 2} if name == "grpo-rover" else {}
+    workload = replace(WORKLOADS[name], batch=3, settings=settings)
+    rows = load_rows(workload, tiny_llama, None, 1)
+    [log] = Trial(workload, tiny_llama, workload.lora, rows, "ours", {MICRO: 3}, 1).run()["logs"]
+    assert set(workload.compared) <= set(log)
 
 
 def test_a_different_loss_or_answer_is_reported():
