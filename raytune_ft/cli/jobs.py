@@ -134,4 +134,4 @@ def _show(status: "RunStatus") -> None:
 
     show_status(status)
     if status.sweep:
-        show_sweep(status)
+        show_sweep(status.sweep, status.folder)

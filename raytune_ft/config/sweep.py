@@ -42,7 +42,7 @@ class Range(Settings):
 
     @property
     def probes(self) -> tuple[Any, ...]:
-        """Values that stand for the whole range when it is checked. Its ends alone could pass for whole numbers."""
+        """Values that stand for the whole range when it is checked. Its ends alone could pass for integers."""
         if self.is_listed or self.integer:
             return self.values
         return (*self.values, self.values[0] + (self.values[1] - self.values[0]) / math.pi)

@@ -23,6 +23,8 @@ from tests.command import Command
 from tests.jobs import run_here, run_on_nodes, sums, write_job, write_rows
 from tests.s3 import SECRET, s3_server
 
+pytestmark = pytest.mark.cluster
+
 # The test holds training back through a folder of its own, which is no part of the job.
 REWARD = """
 import os, pathlib, time

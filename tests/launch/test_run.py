@@ -96,6 +96,7 @@ def test_a_job_runs_on_a_private_ray_and_a_second_run_does_nothing(tmp_path, tin
     assert Command(tmp_path, "status", "run", "--json").json() == status
 
 
+@pytest.mark.cluster
 def test_a_run_outlives_ctrl_c_a_killed_worker_and_a_killed_driver(tmp_path, tiny_llama):
     job = write_job(tmp_path, tiny_llama, {"tune": grpo_stage(tmp_path)})
     expected = logged(run_here(job, out=tmp_path / "here")["tune"], "loss")
@@ -136,6 +137,7 @@ def test_a_run_outlives_ctrl_c_a_killed_worker_and_a_killed_driver(tmp_path, tin
 
 
 @pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two CPUs")
+@pytest.mark.cluster
 def test_two_workers_update_as_one_and_divergence_is_exit_1(tmp_path, tiny_llama):
     rows = write_rows(tmp_path / "rows.jsonl", sums(7))
     good = {"kind": "sft", "data": rows, "validation": 0.25, "train": {"max_steps": 4, "learning_rate": 1e-2}}
@@ -154,6 +156,7 @@ def test_two_workers_update_as_one_and_divergence_is_exit_1(tmp_path, tiny_llama
     assert "lost a worker" not in (tmp_path / "run/run.log").read_text()
 
 
+@pytest.mark.cluster
 def test_more_workers_than_exist_is_exit_2(tmp_path, tiny_llama):
     stage = {"kind": "sft", "data": write_rows(tmp_path / "rows.jsonl", sums(2)), "train": {"batch_size": 4096}}
     job = write_job(tmp_path, tiny_llama, {"s": stage}, resources={"workers": 4096, "device": "cpu"})

@@ -84,10 +84,12 @@ def printed_by(tmp_path, monkeypatch):
     return printed_by
 
 
+@pytest.mark.cluster
 def test_a_ray_that_hangs_at_its_start_is_started_again(printed_by):
     assert printed_by(DRIVER) == ["0 42", "0"]
 
 
+@pytest.mark.cluster
 def test_an_actor_that_dies_or_hangs_is_replaced_and_no_result_is_made_up(printed_by):
     assert printed_by(ACTORS) == ["[2, 4, 6]", "[8]", "[8]", "one of the scorers died, 3 times on the same work"]
 

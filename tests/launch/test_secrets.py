@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.command import Command
 from tests.jobs import write_job
 
@@ -38,6 +40,7 @@ class Notify(raytune_ft.Stage):
 """
 
 
+@pytest.mark.cluster
 def test_secrets_reach_every_kind_of_plug_in_and_no_file_or_message(tmp_path, tiny_llama):
     (tmp_path / "careless.py").write_text(CARELESS)
     url = f"https://me:{SECRETS['file']}@game.example"

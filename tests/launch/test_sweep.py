@@ -1,7 +1,9 @@
-"""Real Ray Tune, started by the real command."""
+"""Real Ray Tune, started by the real command. The quick sweep is in test_api.py."""
 
 import csv
 import signal
+
+import pytest
 
 from tests.command import Command
 from tests.jobs import sums, write_job, write_rows
@@ -31,6 +33,7 @@ def sweep_job(folder, model, rates, **settings):
     return write_job(folder, model, stages, sweep=sweep, **settings)
 
 
+@pytest.mark.cluster
 def test_a_sweep_stops_poor_trials_outlives_bad_ones_and_goes_on_after_a_signal(tmp_path, tiny_llama):
     job = sweep_job(tmp_path, tiny_llama, [1e-7, 1e30, 1e-3], resources={"device": "cpu"})
 
@@ -64,6 +67,7 @@ def test_a_sweep_stops_poor_trials_outlives_bad_ones_and_goes_on_after_a_signal(
     assert Command(tmp_path, "run", "run/best.yaml", "--out", "run").finish().err.count("already done") == 2
 
 
+@pytest.mark.cluster
 def test_a_sweep_whose_trials_all_fail_is_exit_1(tmp_path, tiny_llama):
     job = sweep_job(tmp_path, tiny_llama, [1e30])
     command = Command(tmp_path, "sweep", job, f"{RATE}=1e30").finish(1)

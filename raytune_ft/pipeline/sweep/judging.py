@@ -32,14 +32,14 @@ def fresh_rows(metric: str, folder: StageFolder) -> list[Part]:
     return [row.get(metric.removeprefix("eval."), (0, 0)) for row in read_json(folder.row_metrics(step))[1::2]]
 
 
-def fresh_episodes(metric: str, driving: dict[str, Any]) -> list[Part]:
-    *task, figure = metric.removeprefix("eval.").rsplit(".", 1)
-    tasks = [driving["tasks"][task[0]]] if task else driving["tasks"].values()
-    if figure == "score":
-        return [(score, 1) for figures in tasks for score in figures["scores"]]
-    # The other figures are kept for each task, not each episode.
-    weight = "answers" if figure == "valid" else "episodes"
-    return [(one[figure] * (one[weight] if figure == "valid" else 1), one[weight]) for one in tasks]
+def fresh_episodes(metric: str, evaluation: dict[str, Any]) -> list[Part]:
+    *task, name = metric.removeprefix("eval.").rsplit(".", 1)
+    tasks = [evaluation["tasks"][task[0]]] if task else evaluation["tasks"].values()
+    if name == "score":
+        return [(score, 1) for one in tasks for score in one["scores"]]
+    # The other metrics are kept for each task, not each episode.
+    weight = "answers" if name == "valid" else "episodes"
+    return [(one[name] * (one[weight] if name == "valid" else 1), one[weight]) for one in tasks]
 
 
 def confirmation(
