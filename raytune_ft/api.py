@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     JobSource = Place | Mapping[str, Any] | Document
     Overrides = Mapping[str, Any] | Sequence[str] | None
 
+logger = logging.getLogger("raytune_ft")
 _SHOWN_IN_THE_REPORT = ("run.json", "sweeps/*.json", "stages/*/result.json", "stages/*/progress.json")
 
 
@@ -231,7 +232,7 @@ def _open(executor: Executor) -> Iterator[None]:
 
 @contextmanager
 def _logging_to(log: Path) -> Iterator[None]:
-    logger, handler = logging.getLogger("raytune_ft"), logging.FileHandler(log, encoding="utf-8")
+    handler = logging.FileHandler(log, encoding="utf-8")
     handler.setFormatter(MaskingFormatter("%(asctime)s %(name)s: %(message)s"))
     logger.handlers, logger.propagate = [handler], False  # `isolated` puts them back
     logger.setLevel(logging.INFO)
