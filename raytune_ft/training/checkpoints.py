@@ -80,7 +80,8 @@ def _take_over(earlier: StageFolder, folder: StageFolder) -> None:
             with whole_file(folder.path / file.relative_to(earlier.path)) as partial:
                 shutil.copyfile(file, partial)
     _copy_model(earlier.merged_start, folder.merged_start)
-    _copy_model(Path((earlier.result() or {}).get("best_model", earlier.best_model)), folder.best_model)
+    result = earlier.result()
+    _copy_model((result and result.best_model) or earlier.best_model, folder.best_model)
 
 
 def _copy_model(model: Path, to: Path) -> None:
