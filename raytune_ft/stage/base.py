@@ -27,7 +27,7 @@ class Rungs:
     """When a sweep's trial evaluates, in place of the stage's own interval."""
 
     quarters: tuple[int, ...]
-    drives: bool = False
+    episodes: bool = False  # whether they include the episode evaluation
 
     def by_step(self, steps: int) -> dict[int, int]:
         return {step: quarter for quarter in self.quarters if (step := -(-steps * quarter // 4)) < steps}

@@ -73,7 +73,7 @@ class HeldOut:
         train, rungs = self._stage.train, self._task.rungs
         self._may_stop = False  # the steps since the last checkpoint would be lost
         try:
-            wanted = rungs.drives if rungs else train.get("eval_steps") or train.get("eval_strategy")
+            wanted = rungs.episodes if rungs else train.get("eval_steps") or train.get("eval_strategy")
             return self._evaluate(step, self._evaluate_episodes() if wanted else None, keep_rows=rungs is not None)
         finally:
             self._may_stop = True

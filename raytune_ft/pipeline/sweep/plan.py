@@ -74,7 +74,7 @@ class SweepPlan:
         # Trials must be held to the same rows and defaults, and so to one format.
         format = format or self._format()
         tasks = plan_tasks(job, self.store, dict.fromkeys(names if format == 1 else names[-1:], format))
-        rungs = Rungs((1, 2), drives=self.is_episodic(self.rung_metric)) if self.sweep.early_stopping else Rungs(())
+        rungs = Rungs((1, 2), episodes=self.is_episodic(self.rung_metric)) if self.sweep.early_stopping else Rungs(())
         return [*(tasks[name] for name in names[:-1]), replace(tasks[self.stage], rungs=rungs)]
 
     def own_params(self) -> dict[str, Any]:
