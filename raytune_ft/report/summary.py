@@ -130,8 +130,8 @@ def _of_stage(stage: StageReport) -> Iterator[str]:
         for counts, fate in ((data.dropped, "left out"), (data.truncated, "cut short")):
             for reason, count in counts.items():
                 yield f"{counted(count, 'row')} of its data {'was' if count == 1 else 'were'} {fate}: {reason}"
-    if (reason := record.fast_path_reason) and reason != "speed is off":
-        yield reason if record.fast_path else f"it trained on the plain, slower path: {reason}"
+    if (why := record.fast_path_reason) and why != "speed is off":
+        yield why if record.fast_path else f"it trained on the plain, slower path: {why}"
     if record.verification and not record.verified:
         yield f"the export's check against the trained model ended as “{record.verification}”"
 
