@@ -6,7 +6,7 @@ from rich.text import Text
 from raytune_ft.cli.output import harmless, out, say
 from raytune_ft.cli.tables import STATE_STYLES, new_table, short_path, show
 from raytune_ft.pipeline.status import SweepStatus
-from raytune_ft.report.words import duration, last_rung, setting, short_names, sweep_verdict, trial_figure
+from raytune_ft.report.words import duration, last_rung, setting, short_names, sweep_verdict, trial_value
 from raytune_ft.storage.remote import below
 
 
@@ -22,8 +22,8 @@ def trials_table(sweep: SweepStatus, title: str | None = None) -> Table:
             Text((trial.state == "running" and trial.phase) or trial.state, STATE_STYLES.get(trial.state, "")),
             *(harmless(setting(trial.params[path])) for path in paths),
             f"{trial.steps}/{trial.total_steps}" if trial.total_steps else "",
-            trial_figure(last_rung(trial)),
-            trial_figure(trial.value),
+            trial_value(last_rung(trial)),
+            trial_value(trial.value),
             duration(trial.seconds) if trial.seconds else "",
             style="bold" if trial == sweep.best else "",
         )

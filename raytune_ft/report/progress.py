@@ -9,7 +9,7 @@ from typing import Any
 from raytune_ft.core.masking import masked
 from raytune_ft.pipeline.executor import Watcher
 from raytune_ft.pipeline.status import SweepStatus, TrialStatus
-from raytune_ft.report.words import duration, setting, short_names, trial_figure
+from raytune_ft.report.words import duration, setting, short_names, trial_value
 from raytune_ft.stage.base import StageTask
 from raytune_ft.stage.records import Progress, numbers_in
 
@@ -80,5 +80,5 @@ def _trial_line(sweep: SweepStatus, trial: TrialStatus) -> str:
     if trial.state == "running":
         names = zip(short_names(list(trial.params)), trial.params.values(), strict=True)
         return f"trial {trial.number}: running with {', '.join(f'{name} {setting(value)}' for name, value in names)}"
-    value = f", {sweep.metric} {trial_figure(trial.value)}" if trial.value is not None else ""
+    value = f", {sweep.metric} {trial_value(trial.value)}" if trial.value is not None else ""
     return f"trial {trial.number}: {trial.state} after {trial.steps} steps{value}"

@@ -93,7 +93,7 @@ def setting(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
 
 
-def trial_figure(value: float | None) -> str:
+def trial_value(value: float | None) -> str:
     return "" if value is None else f"{value:.4f}"
 
 
@@ -108,7 +108,7 @@ def sweep_verdict(sweep: Mapping[str, Any]) -> list[str]:
     fresh = f"{sweep['metric']} is {_with_interval(found)} on {found['count']} fresh {found['unit']}"
     sentences = [f"Trial {sweep['best']['number']} won: its {fresh}."]
     if found["lead"]:
-        theirs = f"they give {trial_figure(found['own']['value'])}, and its lead is {_with_interval(found['lead'])}"
+        theirs = f"they give {trial_value(found['own']['value'])}, and its lead is {_with_interval(found['lead'])}"
         sentences.append(f"{_VERDICTS[found['verdict']]}: {theirs}.")
     elif found["verdict"] == "own settings won":
         sentences.append("These are the job's own settings: the search found nothing better.")
@@ -117,5 +117,5 @@ def sweep_verdict(sweep: Mapping[str, Any]) -> list[str]:
 
 def _with_interval(found: Mapping[str, Any]) -> str:
     if found["low"] is None:
-        return f"{trial_figure(found['value']) or 'unknown'} (too few for an interval)"
+        return f"{trial_value(found['value']) or 'unknown'} (too few for an interval)"
     return f"{found['value']:.4f} (95% interval {found['low']:.4f} to {found['high']:.4f})"
