@@ -90,7 +90,7 @@ def test_cartpole_gets_pictures_and_play_as_the_rover_does(tmp_path, tiny_llama,
     assert "scripted (adapter) ended after 40 steps 40.00" in page["paths"]
     assert "the pole has fallen" in page.file.read_text()
 
-    monkeypatch.setattr("raytune_ft.cli.models.chatter_to", lambda log: nullcontext())
+    monkeypatch.setattr("raytune_ft.cli.output.chatter_to", lambda log: nullcontext())
     arguments = ["play", str(tmp_path / "run"), "--env", "gymnasium"]
     assert "user: Do you push left or right?" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
     CliRunner().invoke(app, [*arguments, "--out", str(tmp_path / "a.svg")], catch_exceptions=False)
