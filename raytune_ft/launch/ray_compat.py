@@ -68,9 +68,11 @@ def autoscaler_version() -> Literal["v1", "v2"] | None:
 
 
 def cluster_status() -> Any:
-    """The resource requests that are pending, and what the autoscaler (v2) makes of them."""
+    """The resource requests that are pending, and what the autoscaler makes of them. Empty with v1."""
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
+    if autoscaler_version() != "v2":
+        return GetClusterStatusReply()
     return GetClusterStatusReply.FromString(internal_kv.internal_kv_get_gcs_client().get_cluster_status())
 
 

@@ -274,19 +274,16 @@ def test_eval_lets_the_model_write_as_much_as_its_stage_did(tmp_path, tiny_llama
         assert limits[-1] == limit
 
 
-@pytest.mark.parametrize(
-    "command", [["generate", "a", "--max-tokens", 1], ["eval", "--data", "rows.jsonl"], ["export"]]
-)
-def test_no_earlier_stage_stands_in_for_one_that_failed(tmp_path, tiny_llama, monkeypatch, command):
+def test_no_earlier_stage_stands_in_for_one_that_failed(tmp_path, tiny_llama, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stage = {"kind": "sft", "data": write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])}
     stages = {name: stage | {"validation": None, "train": {"max_steps": 1}} for name in ("first", "second")}
     failed = run_here(write_job(tmp_path, tiny_llama, stages))["second"]
     (failed.path / "result.json").unlink()
     failed.update_progress(state="failed")
-    name, *rest = command
-    with pytest.raises(InputError, match=r"stage 'second' .* failed.*--stage first"):
-        here(name, "run", *rest)
-    with pytest.raises(InputError, match="did you mean 'first'"):
-        here(name, "run", *rest, "--stage", "frist")
-    assert here(name, "run", *rest, "--stage", "first")
+    for name, *rest in (["generate", "a", "--max-tokens", 1], ["eval", "--data", "rows.jsonl"], ["export"]):
+        with pytest.raises(InputError, match=r"stage 'second' .* failed.*--stage first"):
+            here(name, "run", *rest)
+        with pytest.raises(InputError, match="did you mean 'first'"):
+            here(name, "run", *rest, "--stage", "frist")
+        assert here(name, "run", *rest, "--stage", "first")
