@@ -15,6 +15,7 @@ from raytune_ft.core.files import read_rows
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.stage.base import StageContext
+from raytune_ft.stage.records import StageResult
 from raytune_ft.training import trackers
 from raytune_ft.training.tracker_runs import TensorBoardRun
 from tests.algorithms.recipes import checked, job_of
@@ -158,7 +159,7 @@ def test_a_trial_is_named_by_its_number_and_only_rank_0_reports(tmp_path, tiny_l
     job = load_job(job_of(tmp_path, tiny_llama, "sft", train={"report_to": "tensorboard"}))
     task = replace(plan_tasks(job, RunStore(tmp_path / "run"))["it"], trial=3)
     task.folder.path.mkdir(parents=True)
-    fit = trackers.tracked(lambda stage, context: {"warnings": []})
+    fit = trackers.tracked(lambda stage, context: StageResult())
     fit(job.stages["it"], StageContext(task, None, None, rank=1))
     assert list(task.folder.path.iterdir()) == []
     fit(job.stages["it"], StageContext(task, None, None))
