@@ -88,7 +88,7 @@ def run(
         from raytune_ft.pipeline.tasks import plan_tasks
         from raytune_ft.report.progress import LineWatcher
 
-        store = RunStore.for_job(parsed, out and os.fspath(out))
+        store = RunStore.for_job(parsed, os.fspath(out) if out else None)
         plan_tasks(parsed, store)  # so that a model or file that can't be had leaves no folder behind
         executor = (InProcessExecutor if in_process else RayExecutor)(parsed, store, watcher or LineWatcher(), signals)
         with _open(executor):
@@ -103,7 +103,7 @@ def sweep(
     from raytune_ft.pipeline.sweep.plan import SweepPlan
 
     with isolated() as signals:
-        plan = SweepPlan.of(_read(job, overrides), out and os.fspath(out))
+        plan = SweepPlan.of(_read(job, overrides), os.fspath(out) if out else None)
 
         from raytune_ft.launch.executor import RayExecutor
         from raytune_ft.pipeline.status import run_status

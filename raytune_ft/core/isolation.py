@@ -68,13 +68,15 @@ def contents_kept(variables: "dict[str, str] | os._Environ[str]") -> Iterator[No
 @contextmanager
 def _logging_kept() -> Iterator[None]:
     """Ray, Optuna and the trackers configure loggers as if the process were theirs."""
-    loggers = [one for one in (logging.root, *logging.root.manager.loggerDict.values()) if hasattr(one, "handlers")]
-    before = [(one, one.level, one.propagate, one.disabled, list(one.handlers)) for one in loggers]
+    known = [logging.root, *logging.root.manager.loggerDict.values()]
+    loggers = [logger for logger in known if isinstance(logger, logging.Logger)]
+    before = {logger: (logger.level, logger.propagate, logger.disabled, list(logger.handlers)) for logger in loggers}
     try:
         yield
     finally:
-        for logger, level, logger.propagate, logger.disabled, logger.handlers in before:
-            if logger.level != level:
+        for logger, (level, propagate, disabled, handlers) in before.items():
+            logger.propagate, logger.disabled, logger.handlers = propagate, disabled, handlers
+            if logger.level != level:  # setting it walks every logger
                 logger.setLevel(level)
 
 
@@ -86,7 +88,7 @@ def _plug_ins_forgotten() -> Iterator[None]:
         yield
     finally:
         new = {name: sys.modules.get(name) for name in set(sys.modules) - known}
-        files = {name: Path(file) for name, module in new.items() if (file := _file_of(module))}
+        files = {name: Path(text) for name, module in new.items() if (text := _file_of(module))}
         folders = {file.parent for name, file in files.items() if name.startswith(_PLUG_IN)}
         for name, file in files.items():
             top = name.partition(".")[0]
