@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.processes import in_own_process
 from raytune_ft.core.digests import digest_of
-from raytune_ft.core.files import cache_folder, whole_folder
+from raytune_ft.core.files import atomic_folder, cache_folder
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.rows import demonstrations
 from raytune_ft.envs.service import Simulators
@@ -36,7 +36,7 @@ def _train(model: str, rows: list[dict], folder: Path) -> None:
 
     torch.manual_seed(0)
     cuda = torch.cuda.is_available()
-    with tempfile.TemporaryDirectory() as scratch, whole_folder(folder) as partial:
+    with tempfile.TemporaryDirectory() as scratch, atomic_folder(folder) as partial:
         settings = SFTConfig(
             scratch,
             use_cpu=not cuda,

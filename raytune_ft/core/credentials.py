@@ -5,7 +5,9 @@ A setting that is taken for one leaves the stage's key, so an ambiguous name cou
 
 import re
 from collections.abc import Callable
+from ipaddress import ip_address
 from typing import Any
+from urllib.parse import urlsplit
 
 _CERTAIN = re.compile(
     r"(^|_)(api_?keys?|(access|secret|private|subscription|account)_?key(_id)?|(client|api|app)_?secret"
@@ -60,6 +62,19 @@ def swap_in_urls(text: str, swap: Swap) -> str:
         return f"{found[1]}={swap(found[2])}" if is_credential(found[1], found[2]) else found[0]
 
     return _PARAMETER.sub(parameter, _LOGIN.sub(lambda found: swap(found[0]), text))
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_encrypted_or_local(url: str) -> bool:
+    """Whether a secret can be sent there without the network seeing it."""
+    return urlsplit(url).scheme == "https" or is_loopback(url)
 
 
 def _words(name: str) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from raytune_ft.core.files import cache_folder, write_whole
+from raytune_ft.core.files import cache_folder, write_atomically
 
 _WORTH_REMEMBERING_BYTES = 32 << 20
 _CLOCK_TICK_NS = 2 * 10**9
@@ -30,7 +30,7 @@ def file_digest(path: Path) -> str:
         return note.read_text()
     digest = _read_digest(path)
     with suppress(OSError):
-        write_whole(note, digest)
+        write_atomically(note, digest)
     return digest
 
 

@@ -1,9 +1,10 @@
-"""Files and folders that appear whole or not at all."""
+"""Atomic writes, JSON records, the cache folder, and paths in a Ray job's working directory."""
 
 import errno
 import json
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from typing import Any
 from raytune_ft.core.errors import InputError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNPACKED = ("runtime_resources", "working_dir_files")
 
 
 def cache_folder() -> Path:
@@ -22,16 +24,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raytune-ft"
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """Leaves the old file as it was if the new one can't be written."""
-    with whole_file(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with atomic_file(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a scratch file's name. It takes the place of `path` if the block ends without an error."""
     partial = _partial_name(path)
     try:
@@ -47,11 +49,11 @@ def write_json(path: Path, value: Any) -> None:
     with suppress(OSError):
         if path.read_bytes() == text.encode():
             return
-    write_whole(path, text)
+    write_atomically(path, text)
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """Yields a scratch folder that takes the place of `path` if the block ends without an error."""
     partial = _partial_name(path)
     partial.mkdir()
@@ -106,3 +108,16 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
     except FileNotFoundError:
         return []
+
+
+def working_dir_of(path: Path) -> Path | None:
+    """The Ray job's folder that holds this path, if one does. It is temporary, and can differ from node to node."""
+    return next((place for place in (path, *path.parents) if place.parts[-3:-1] == _UNPACKED), None)
+
+
+def on_this_node(path: str) -> str:
+    """A path in another process's copy of the job's folder, in this one's. Any other text stays as it is."""
+    if not path.startswith("/") or (theirs := working_dir_of(Path(path))) is None:
+        return path
+    ours = (working_dir_of(Path(place)) for place in (str(Path.cwd()), *sys.path))
+    return str(next(filter(None, ours), theirs)) + path.removeprefix(str(theirs))

@@ -7,10 +7,11 @@ from functools import lru_cache
 from pathlib import Path
 
 
-def source_files(file: Path, module: str | None = None) -> dict[str, bytes]:
+def source_files(file: Path, module: str | None = None, *, with_packages: bool = False) -> dict[str, bytes]:
     """The file first, then all that it imports from its folder, directly or not, by their paths from there.
 
-    For an installed `module`, it is all that it imports from its own top-level package.
+    For an installed `module`, it is all that it imports from its own top-level package. `with_packages` adds
+    the rest of each imported package, whose modules may be imported by a computed name.
     """
     parts = module.split(".") if module else []
     root = file.parents[len(parts) - (file.stem != "__init__")] if parts else file.parent
@@ -22,6 +23,7 @@ def source_files(file: Path, module: str | None = None) -> dict[str, bytes]:
             for imported in _imports(found[name], one.relative_to(root).parts[:-1]):
                 if not parts or imported[0] == parts[0]:
                     waiting += _files_of(imported, root)
+                    waiting += sorted((root / imported[0]).rglob("*.py")) if with_packages else []
     return found
 
 

@@ -15,9 +15,8 @@ from typing import Any, ClassVar
 
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, did_you_mean
-from raytune_ft.core.files import cache_folder, whole_file
+from raytune_ft.core.files import atomic_file, cache_folder, on_this_node, working_dir_of
 from raytune_ft.core.imported import parsed, source_files, without_comments
-from raytune_ft.core.working_dir import on_this_node, working_dir_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Parcel:
         folder = cache_folder() / "plug-ins" / key
         for name, content in contents.items():
             if not (folder / name).exists():
-                with whole_file(folder / name) as partial:
+                with atomic_file(folder / name) as partial:
                     partial.write_bytes(content)
         return folder / file.name
 

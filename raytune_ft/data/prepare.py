@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, RunError, changed_during_run
-from raytune_ft.core.files import cache_folder, whole_folder, write_json
+from raytune_ft.core.files import atomic_folder, cache_folder, write_json
 from raytune_ft.data.building import HELD_OUT_ROWS, TRAIN, VALIDATION, Builder
 from raytune_ft.data.intake import Rows, sources_among
 from raytune_ft.data.rendering_settings import Rendering
@@ -99,7 +99,7 @@ def prepare(
 def _build(folder: Path, build: Callable[[Path], Report]) -> None:
     for left_by_a_killed_process in folder.parent.glob(f".{folder.name}.*.partial"):
         shutil.rmtree(left_by_a_killed_process, ignore_errors=True)
-    with whole_folder(folder) as scratch:
+    with atomic_folder(folder) as scratch:
         report = build(scratch)
         sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
         write_json(scratch / _REPORT, {"report": report.to_json(), "sizes": sizes})

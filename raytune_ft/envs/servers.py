@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import tenacity
 
+from raytune_ft.core.credentials import is_loopback
 from raytune_ft.core.errors import RunError
-from raytune_ft.core.network import is_loopback
 from raytune_ft.core.secrets import references, revealed
 
 if TYPE_CHECKING:

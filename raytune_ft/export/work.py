@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import RunError
-from raytune_ft.core.files import read_json, whole_folder, write_json, write_whole
+from raytune_ft.core.files import atomic_folder, read_json, write_atomically, write_json
 from raytune_ft.data.sources import Source
 from raytune_ft.evaluation.prompting import Prompting, as_sent
 from raytune_ft.evaluation.reference import Prompt, trial_prompts
@@ -69,7 +69,7 @@ class Export:
         prompts = [Prompt(each.ids, each.messages or as_sent(tokenizer, each.ids)) for each in tried]
         generation = generation_config(self.model, tokenizer)
         found = Verification(tokenizer, prompts, generation["eos_token_id"], Device(self.device), self.on_step)
-        with whole_folder(self.out) as folder:
+        with atomic_folder(self.out) as folder:
             self._write_merged(folder / "merged", tokenizer, found)
             places = {"model": "merged", "card": "README.md"}
             if self._base:
@@ -80,7 +80,9 @@ class Export:
                 places |= self._write_modelfile(folder, places["gguf"], tokenizer, generation)
             report = self._verdict(folder, places, found) | {"prompts": prompts_are}
             write_json(folder / "verification.json", report)
-            write_whole(folder / "README.md", model_card(self._name, self._source, self._origin, self._files, report))
+            write_atomically(
+                folder / "README.md", model_card(self._name, self._source, self._origin, self._files, report)
+            )
             self.on_step()
         if report["problems"] and settings.verify == "fail":
             raise RunError(
@@ -182,7 +184,7 @@ class Export:
             what = "the chat template" if template is None else "the tools that it was trained with"
             self._warnings.append(f"no Modelfile was written: {what} can't be put in Ollama's language")
             return {}
-        write_whole(
+        write_atomically(
             folder / "Modelfile", ollama.modelfile(gguf, template, tokenizer, generation, prompting.system_prompt)
         )
         self._files["Modelfile"] = "For Ollama: ollama create NAME -f Modelfile"

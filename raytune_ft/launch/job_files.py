@@ -15,6 +15,7 @@ from raytune_ft.config.document import Document, Keys
 from raytune_ft.config.job import Job, override
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.imported import source_files
 from raytune_ft.core.masking import VARIABLE_PREFIX
 from raytune_ft.core.secrets import leaves, references
 from raytune_ft.core.settings import nested_values
@@ -58,7 +59,7 @@ def find_files(document: Document, shared: Sequence[PurePosixPath] = ()) -> JobF
             spelled = str(place)
         else:
             spelled = os.path.join(".", os.path.relpath(place, folder))  # noqa: PTH118 (a Path would drop the dot)
-            files = _python_files(path, path.parent) if thing else _files_at(path, reader, shared)
+            files = _python_files(path) if thing else _files_at(path, reader, shared)
             named.setdefault(text.removesuffix(thing), {}).update(files)
         if Path(spelled + thing) != Path(text):
             document = document.with_value(keys, spelled + thing, document.where(keys))
@@ -183,18 +184,15 @@ def _with_base(folder: Path, shared: Sequence[PurePosixPath]) -> Files:
     return files | _with_base(base.folder, shared)
 
 
-def _python_files(file: Path, folder: Path, found: Files | None = None) -> Files:
-    """A plug-in, and the modules and packages beside it that it imports, and so on."""
-    found = {} if found is None else found
-    found[file] = file
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{file} is not valid Python: {error}") from None
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
-    for name in sorted({name.partition(".")[0] for name in names} - {"raytune_ft"}):
-        for other in (folder / f"{name}.py", *sorted((folder / name).rglob("*.py"))):
-            if other.is_file() and other not in found:
-                _python_files(other, folder, found)
-    return found
+def _python_files(plug_in: Path) -> Files:
+    """All that its key is made from, and the rest of the packages among that."""
+    files: Files = {}
+    for name, source in source_files(plug_in, with_packages=True).items():
+        file = plug_in.parent / name
+        try:
+            ast.parse(source)
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{file} is not valid Python: {error}") from None
+        if not name.startswith("raytune_ft/"):  # it travels anyway
+            files[file] = file
+    return files

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from raytune_ft.algorithms.grpo import GrpoStage
 from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.files import on_this_node
 from raytune_ft.core.pools import Pool
-from raytune_ft.core.working_dir import on_this_node
 from raytune_ft.launch.placement import Nodes, Placement
 from raytune_ft.models.identity import pin
 from raytune_ft.rewards.base import Group

@@ -13,9 +13,8 @@ from typing import Any, Literal
 from raytune_ft.config.document import Document
 from raytune_ft.config.job import Job
 from raytune_ft.config.profile import ClusterProfile
-from raytune_ft.core.credentials import is_secret_variable
+from raytune_ft.core.credentials import is_encrypted_or_local, is_secret_variable
 from raytune_ft.core.errors import InputError, did_you_mean
-from raytune_ft.core.network import is_encrypted_or_local
 from raytune_ft.launch.archive import write_archive
 from raytune_ft.launch.job_files import find_files, swept_jobs
 from raytune_ft.launch.variables import needed_variables, referenced_variables, set_among, spelled_out_secrets

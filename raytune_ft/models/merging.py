@@ -16,7 +16,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.core.files import read_json, whole_folder, write_json
+from raytune_ft.core.files import atomic_folder, read_json, write_json
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base, adapter_config, config_file
 from raytune_ft.models.loading import empty_model, kept_exact, weights_dtype
@@ -86,7 +86,7 @@ def merge_to_folder(
             stays_fp32 = any(part in in_model for part in fp32_modules(skeleton, strict=True))
             yield _cast(tensor, torch.float32 if stays_fp32 else saved_as, name)
 
-    with whole_folder(folder) as partial:
+    with atomic_folder(folder) as partial:
         write_weights(partial, list(layers), merged_tensors())
         _copy_config(base, partial, saved_as)
         if changes is None:

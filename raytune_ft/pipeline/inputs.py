@@ -12,9 +12,8 @@ from typing import Any
 
 from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of, file_digest
-from raytune_ft.core.files import cache_folder, read_json, write_json
+from raytune_ft.core.files import cache_folder, on_this_node, read_json, working_dir_of, write_json
 from raytune_ft.core.settings import nested_values
-from raytune_ft.core.working_dir import on_this_node, working_dir_of
 from raytune_ft.data.sources import Source, data_files
 from raytune_ft.models.identity import adapter_base, model_files
 from raytune_ft.pipeline.store import RunStore

@@ -8,7 +8,7 @@ from typing import Any
 
 from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, did_you_mean
-from raytune_ft.core.files import read_json, write_json, write_whole
+from raytune_ft.core.files import read_json, write_atomically, write_json
 from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.stage import syncing
 from raytune_ft.stage.base import StageTask
@@ -84,7 +84,7 @@ class RunStore:
         if self.has_format_1_work():
             taken_on = {task.key: task.fingerprint for task in tasks.values() if task.format == 1}
             record["format_1_keys"] = earlier.get("format_1_keys", {}) | taken_on
-        write_whole(self.job_file, job.to_yaml())
+        write_atomically(self.job_file, job.to_yaml())
         write_json(self._record_file, record)
 
     def has_format_1_work(self) -> bool:

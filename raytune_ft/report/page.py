@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from raytune_ft.core.files import write_whole
+from raytune_ft.core.files import write_atomically
 from raytune_ft.report import answers, curves, drawing, episodes, gains, summary, trials, words
 from raytune_ft.report.run import Run, StageReport, read_run
 
@@ -27,7 +27,7 @@ def write_report(folder: Path, *, alive: bool | None = None) -> Path:
     with drawing.house_style():
         page = templates.get_template("page.html").render(_contents(run))
     file = run.folder / "report.html"
-    write_whole(file, page.encode(errors="replace").decode())  # JSON can hold half a surrogate pair; UTF-8 can't
+    write_atomically(file, page.encode(errors="replace").decode())  # JSON can hold half a surrogate pair; UTF-8 can't
     return file
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
-from raytune_ft.core.working_dir import on_this_node
+from raytune_ft.core.files import on_this_node
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.models import identity
 from raytune_ft.rewards.base import Group, Reward, Row, message_text

@@ -12,8 +12,8 @@ from urllib.parse import SplitResult, urlsplit
 import httpx
 import tenacity
 
+from raytune_ft.core.credentials import is_encrypted_or_local, is_loopback
 from raytune_ft.core.errors import InputError, RunError, first_line
-from raytune_ft.core.network import is_encrypted_or_local, is_loopback
 from raytune_ft.core.threads import map_at_once
 from raytune_ft.rollouts.trajectory import Trajectory, as_messages
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.core.files import read_json, read_rows, write_json, write_whole
+from raytune_ft.core.files import read_json, read_rows, write_atomically, write_json
 from raytune_ft.stage.origin import read_origin
 from raytune_ft.stage.records import Progress, StageResult, jsonable, numbers_in
 
@@ -67,7 +67,7 @@ class StageFolder:
 
     def mark_as_base(self) -> None:
         """An adapter was trained on its weights, so `clean` keeps them."""
-        write_whole(self.path / _BASE_MARK, "Adapters were trained on these weights, and need them.\n")
+        write_atomically(self.path / _BASE_MARK, "Adapters were trained on these weights, and need them.\n")
 
     def row_metrics(self, step: int) -> Path:
         """Each validation row's own metrics, from which a sweep ranks and makes its confidence intervals."""
@@ -126,4 +126,6 @@ class StageFolder:
         """Drops what an earlier attempt logged past its last checkpoint, so that each step stands once."""
         for file in (self.metrics, self.evaluations, self.samples):
             if file.exists():
-                write_whole(file, "".join(json.dumps(row) + "\n" for row in read_rows(file) if row["step"] <= step))
+                write_atomically(
+                    file, "".join(json.dumps(row) + "\n" for row in read_rows(file) if row["step"] <= step)
+                )

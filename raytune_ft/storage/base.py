@@ -11,8 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import ClassVar, Self
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.core.files import read_json, whole_file, write_json
-from raytune_ft.core.working_dir import working_dir_of
+from raytune_ft.core.files import atomic_file, read_json, working_dir_of, write_json
 
 Filter = Callable[[PurePosixPath], bool]  # by the name below the folder that is being synced
 STORAGE_ADVICE = (
@@ -159,7 +158,7 @@ class Folder(Storage):
 
     def put(self, file: Path, to: Path) -> None:
         if file != to:
-            with whole_file(to) as partial:
+            with atomic_file(to) as partial:
                 shutil.copyfile(file, partial)
 
     def move(self, folder: Path, to: Path) -> None:

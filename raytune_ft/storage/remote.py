@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.core.files import NO_ROOM, whole_file
+from raytune_ft.core.files import NO_ROOM, atomic_file
 
 _CHUNK_BYTES = 32 << 20
 _CHUNKS_IN_FLIGHT = 8  # pyarrow uploads in the background, and would hold in memory all that the disk can give it
@@ -104,7 +104,7 @@ class Remote:
 
     def download(self, name: str, file: Path) -> None:
         """Raises FileNotFoundError where it is gone."""
-        with whole_file(file) as partial, partial.open("wb") as copy:
+        with atomic_file(file) as partial, partial.open("wb") as copy:
             self._copy(name, copy)
 
     def upload(self, file: Path, name: str) -> os.stat_result:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raytune_ft.core.digests import file_digest
 from raytune_ft.core.errors import InputError
-from raytune_ft.core.files import open_by_umask, read_json, whole_file, whole_folder, write_json
+from raytune_ft.core.files import atomic_file, atomic_folder, open_by_umask, read_json, write_json
 from raytune_ft.stage.base import StageContext
 from raytune_ft.stage.folder import FORMAT, MANIFEST, StageFolder, check_format
 from raytune_ft.stage.syncing import send_stage
@@ -77,7 +77,7 @@ def _take_over(earlier: StageFolder, folder: StageFolder) -> None:
     """Copies what a resume would have found beside the checkpoint. A tracker gets a run of its own."""
     for file in (*earlier.path.glob("*.json*"), *earlier.path.glob("validation/*")):
         if file.name not in ("result.json", "progress.json", "trackers.json") and not file.name.startswith("."):
-            with whole_file(folder.path / file.relative_to(earlier.path)) as partial:
+            with atomic_file(folder.path / file.relative_to(earlier.path)) as partial:
                 shutil.copyfile(file, partial)
     _copy_model(earlier.merged_start, folder.merged_start)
     result = earlier.result()
@@ -86,7 +86,7 @@ def _take_over(earlier: StageFolder, folder: StageFolder) -> None:
 
 def _copy_model(model: Path, to: Path) -> None:
     if model.is_dir() and not to.exists():
-        with whole_folder(to) as partial:
+        with atomic_folder(to) as partial:
             for file in model.iterdir():
                 (shutil.copytree if file.is_dir() else shutil.copyfile)(file, partial / file.name)
 

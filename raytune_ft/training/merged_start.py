@@ -6,7 +6,7 @@ from typing import Any
 from filelock import FileLock
 
 from raytune_ft.core.errors import RunError
-from raytune_ft.core.files import whole_folder
+from raytune_ft.core.files import atomic_folder
 from raytune_ft.evaluation.reference import Reference, trial_prompts
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base
@@ -27,7 +27,7 @@ def merged_start(stage: TrainingStage, task: StageTask, tokenizer: Any, device: 
     folder = task.folder.merged_start
     with FileLock(task.folder.path / ".merging"):
         if not folder.exists():
-            with whole_folder(folder) as partial:
+            with atomic_folder(folder) as partial:
                 _merge(stage, task, tokenizer, device, partial)
     quantize = "nf4" if stage.lora and is_quantized(task.start) else None
     return task.start.at(folder).model_copy(update={"quantize": quantize} | read_origin(folder).get("loading", {}))

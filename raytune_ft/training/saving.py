@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from raytune_ft.core.files import whole_folder, write_json
+from raytune_ft.core.files import atomic_folder, write_json
 from raytune_ft.stage.folder import INPUTS
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin, write_origin
@@ -33,7 +33,7 @@ class ModelSaver:
         model, base, is_first = self._trainer.model, self._base, self._parts.context.rank == 0
         if adapter := getattr(model, "peft_config", {}).get("default"):
             adapter.base_model_name_or_path, adapter.revision = base.path, base.revision
-        with whole_folder(to) if is_first else nullcontext(self._task.folder.checkpoints) as folder:
+        with atomic_folder(to) if is_first else nullcontext(self._task.folder.checkpoints) as folder:
             in_training = getattr(model.config, "use_cache", True)
             model.config.use_cache = True  # the Trainer turns it off, and generation would crawl without it
             self._trainer.save_model(str(folder))  # on every rank, since sharded weights are gathered

@@ -77,7 +77,8 @@ def test_files_travel_from_wherever_they_lie_and_every_stage_keeps_its_key(tmp_p
     (project / ".gitignore").write_text("*.jsonl")
     (project / "jobs/mine.py").write_text("from beside_mine import deep\ndef score(completions, note): return deep.N")
     (project / "jobs/beside_mine").mkdir()
-    (project / "jobs/beside_mine/deep.py").write_text("from far_below import N")
+    (project / "jobs/beside_mine/deep.py").write_text("import importlib\nN = importlib.import_module('far_below').N")
+    (project / "jobs/beside_mine/by_name.py").touch()
     (project / "jobs/far_below.py").write_text("N = 7")
     (project / "jobs/private.py").write_text("unwanted")
     (far / "count.py").write_text("from raytune_ft import Stage\nclass Count(Stage):\n    def run(self, context): ...")
@@ -106,7 +107,7 @@ def test_files_travel_from_wherever_they_lie_and_every_stage_keeps_its_key(tmp_p
     assert keys(job) == expected
     assert plugins.load(job.stages["tune"].rewards["mine"].use)([], "") == 7
     shipped = {file.name for file in (there / "files").rglob("*")}
-    assert "tool_use.jinja" in shipped
+    assert {"tool_use.jinja", "by_name.py"} <= shipped
     assert not shipped & {"optimizer.pt", "test.jsonl", "it", "private.py"}
     assert (there / "raytune_ft/training/trl_names.json").is_file()
     assert not list((there / "raytune_ft").rglob("*.pyc"))

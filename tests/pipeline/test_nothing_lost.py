@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from raytune_ft.core.files import whole_folder, write_whole
+from raytune_ft.core.files import atomic_folder, write_atomically
 from raytune_ft.storage.base import Folder
 from raytune_ft.storage.remote import Remote
 from raytune_ft.training.checkpoints import keep_newest, newest_complete, seal
@@ -17,7 +17,7 @@ from tests.s3 import MirrorWithoutLease, s3_server
 
 def checkpoint(folder, step):
     for name in ("weights", "scheduler.pt"):
-        write_whole(folder / f"checkpoint-{step}" / name, f"{name} of {step}")
+        write_atomically(folder / f"checkpoint-{step}" / name, f"{name} of {step}")
     seal(folder / f"checkpoint-{step}")
     return folder / f"checkpoint-{step}"
 
@@ -58,7 +58,7 @@ def test_rotation_leaves_a_users_copy_alone(tmp_path):
 
 
 def test_a_folder_stays_where_its_replacement_cannot_take_its_place(tmp_path, monkeypatch):
-    write_whole(tmp_path / "best/weights", "old")
+    write_atomically(tmp_path / "best/weights", "old")
     rename = Path.rename
 
     def failing(path, to):
@@ -67,8 +67,8 @@ def test_a_folder_stays_where_its_replacement_cannot_take_its_place(tmp_path, mo
         return rename(path, to)
 
     monkeypatch.setattr(Path, "rename", failing)
-    with pytest.raises(OSError, match="has gone"), whole_folder(tmp_path / "best") as partial:
-        write_whole(partial / "weights", "new")
+    with pytest.raises(OSError, match="has gone"), atomic_folder(tmp_path / "best") as partial:
+        write_atomically(partial / "weights", "new")
     assert [file.read_text() for file in tmp_path.glob("*/weights")] == ["old"]
 
 

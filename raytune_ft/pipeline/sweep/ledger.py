@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from raytune_ft.config.document import Document
-from raytune_ft.core.files import read_json, write_json, write_whole
+from raytune_ft.core.files import read_json, write_atomically, write_json
 from raytune_ft.core.masking import masked
 from raytune_ft.core.secrets import with_references, without_secrets
 from raytune_ft.stage.folder import FORMAT, check_format
@@ -66,7 +66,7 @@ class Ledger:
     def save(self, run: Path) -> None:
         write_json(run / "sweeps" / f"{self.key}.json", {"format": FORMAT, **asdict(self)})
         write_json(run / "sweep.json", {"format": FORMAT, "key": self.key})
-        write_whole(run / "trials.csv", self._as_csv())
+        write_atomically(run / "trials.csv", self._as_csv())
 
     def ranked(self) -> list[Trial]:
         """Finished trials by value, the earlier winning a tie; then stopped ones by how far they came."""

@@ -8,7 +8,7 @@ from typing import Any
 from raytune_ft.config.job import Job
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import RunError
-from raytune_ft.core.files import write_whole
+from raytune_ft.core.files import write_atomically
 from raytune_ft.evaluation.metrics import Part
 from raytune_ft.pipeline.executor import Executor
 from raytune_ft.pipeline.sweep import judging
@@ -49,7 +49,7 @@ def run_sweep(executor: Executor, plan: SweepPlan, search: Callable[[SweepPlan, 
     plan.require_unchanged(queue.ledger)
     best = _winner(queue)
     winner = plan.job_of(best)
-    write_whole(store.path / "best.yaml", winner.to_yaml())
+    write_atomically(store.path / "best.yaml", winner.to_yaml())
     store.record_job(winner, remaining := plan_tasks(winner, store))
     queue.ledger.confirmation = _confirm(plan, queue, best, run)
     queue.save()
