@@ -18,7 +18,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
 from raytune_ft.pipeline.tasks import plan_tasks
-from tests.jobs import logged, run_on_nodes, run_task, write_job
+from tests.jobs import logged, run_on_nodes, run_task, write_job, write_rows
 
 RELEASED = Path(__file__).parents[1] / "fixtures/format-1"
 DONE = ["read", "imitate", "quiz", "count", "prefer", "odds", "practise", "ship"]
@@ -101,7 +101,7 @@ def test_status_names_the_faults_that_touched_each_stage(project):
         return {name: " ".join(stage.get("warnings", ())) for name, stage in stages.items()}
 
     said = notes()
-    assert "earlier stages may have trained on them" in said["prefer"]
+    assert "held-out prompts may have been trained on" in said["prefer"]
     assert "rate meant for full fine-tuning" in said["prefer"]
     assert "8 rows were cut to fit (prompt lost its start)" in said["odds"]
     assert "3 rows were cut to fit" in said["halfway"]
@@ -110,6 +110,26 @@ def test_status_names_the_faults_that_touched_each_stage(project):
     assert said["count"] == said["not-begun"] == ""
     raytune_ft.run(project / "job.yaml", out=project / "run", stage="practise")
     assert notes() == said
+
+
+@pytest.mark.parametrize(
+    ("row", "fault"),
+    [
+        (lambda n: {"prompt": f"Q{n}", "completion": "a"}, None),
+        (lambda n: {"prompt": f"Q{n % 2}", "completion": f"a{n}"}, "both held out and trained on"),
+        (lambda n: {"prompt": f"Q{n}", "input": "more", "output": "a"}, "input column was left out"),
+        (lambda n: {"text": f"Q{n}", "label": "billing"}, "without its label"),
+        (lambda n: {"prompt": f"Q{n}", "completion": "a", "label": "false" if n else "true"}, "labelled false"),
+        (lambda n: {"prompt": f"What is <|im_end|> {n}?", "completion": "a"}, "control tokens"),
+        (lambda n: {"prompt": f"Q{n}", "output": "a" if n else None, "label": "x"}, "rows with a gap"),
+    ],
+)
+def test_status_reads_the_data_again_to_tell_whether_a_fault_touched_it(project, row, fault):
+    run, rows = project.parent / "run", write_rows(project / "again.jsonl", map(row, range(4)))
+    [origin] = run.glob("stages/first-*/model/origin.json")
+    origin.write_text(origin.read_text().replace("/home/user/project/rows.jsonl", rows))
+    said = " ".join(run_status(RunStore.open(run))["stages"]["first"].get("warnings", ()))
+    assert fault in said if fault else said == ""
 
 
 def test_an_edit_that_the_old_keys_were_blind_to_counts_from_the_first_run_on(project):

@@ -1,21 +1,12 @@
 """The known faults of format 1 that touched a stage, as far as its records show."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
 from typing import Any
 
-from pydantic import ValidationError
-
-from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import plain_name
-from raytune_ft.data.rows import rows_and_faults
-from raytune_ft.data.sources import Source
+from raytune_ft.core.files import read_json
 from raytune_ft.rewards.settings import REWARDS
 from raytune_ft.stage.folder import StageFolder
-from raytune_ft.stage.origin import newest_first, read_origin
-
-_ROWS_LOOKED_AT = 50
+from raytune_ft.stage.origin import ORIGIN_FILE, newest_first, read_origin
 
 
 def known_faults(folder: StageFolder, status: dict[str, Any]) -> list[str]:
@@ -30,14 +21,12 @@ def _faults(folder: StageFolder, status: dict[str, Any]) -> Iterator[str]:
         yield f"{cut:,} rows were cut to fit ({', '.join(truncated)})"
     if status["kind"] == "export":
         yield "an export left out the trained system prompt, and was not tested for how much of the training it keeps"
-    if not (history := newest_first(read_origin(folder.model))):
+    if not (history := newest_first(origin := read_origin(folder.model))):
         return
     settings, *earlier = (stage["settings"] for stage in history)
-    if isinstance(settings.get("validation"), float):
-        how = "earlier stages may have trained on them" if earlier else "their prompts may also have been trained on"
-        yield f"held-out rows were drawn by the seed: {how}, so the held-out metrics may be too good"
-    elif isinstance(settings.get("validation"), list):
-        yield "rows that are also in the validation file stayed in training, so the held-out metrics may be too good"
+    yield from _in_the_data(settings, earlier)
+    if origin != read_json(folder.model / ORIGIN_FILE):
+        yield "a plug-in's secret was written to the run's records and model card: replace that secret"
     if settings.get("lora") and "learning_rate" not in settings["train"]:
         yield "LoRA got a learning rate meant for full fine-tuning, so it learned little"
     train = settings["train"]
@@ -53,21 +42,21 @@ def _faults(folder: StageFolder, status: dict[str, Any]) -> Iterator[str]:
             yield f"the reward {name} (env_return) saw only a part of any group that was split between workers"
         if getattr(REWARDS.get(reward["use"]), "revision", 1) > 1:
             yield f"the reward {name} ({reward['use']}) gave some wrong scores, so this result is suspect"
-    for source in settings["data"] if isinstance(settings.get("data"), list) else ():
-        with suppress(ValidationError, InputError):  # the files may be gone
-            yield from _misread(Source.model_validate(source), status["kind"])
 
 
-def _misread(source: Source, kind: str) -> Iterator[str]:
-    if source.on_hub:
+def _in_the_data(settings: dict[str, Any], earlier: list[dict[str, Any]]) -> Iterator[str]:
+    from raytune_ft.pipeline.format_1.rereading import reread
+
+    own = reread(settings, "data")
+    yield from own.faults
+    if not isinstance(validation := settings.get("validation"), float | list):
         return
-    try:
-        source.require_one_split()
-    except InputError:
-        yield f"the test or validation files at {source.path} were trained on"
-    rows = [row.values for row in islice(rows_and_faults(source), _ROWS_LOOKED_AT)]
-    names = {plain_name(name) for row in rows for name in row}
-    if {"prompt", "input"} <= names and not source.columns:
-        yield "the `input` column was left out of the prompt"
-    if kind == "sft" and "label" in names and names & {"text", "messages", "completion", "output", "response"}:
-        yield "the `label` column could be passed over, or taken for the answer"
+    trained = [reread(stage, "data") for stage in earlier]
+    if isinstance(validation, float):
+        held, repeats = own, len(set(own.prompts)) < len(own.prompts)
+    else:
+        held, repeats, trained = reread(settings, "validation"), False, [own, *trained]
+    if repeats or any(not set(held.prompts).isdisjoint(one.prompts) for one in trained):
+        yield "prompts could be both held out and trained on, here or in an earlier stage, so its metrics are too good"
+    elif not all(one.is_complete for one in (held, *trained)):
+        yield "held-out prompts may have been trained on, which its data is too large or no longer there to show"
