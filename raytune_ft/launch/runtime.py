@@ -1,5 +1,6 @@
 """The Ray that a run uses: the caller's own, the cluster that RAY_ADDRESS names, or else a private one on loopback."""
 
+import io
 import json
 import logging
 import os
@@ -84,7 +85,9 @@ class Runtime:
         from raytune_ft.launch import ray_compat
 
         address = self._private_address() if self.is_private else self._address
-        log = self._stack.enter_context(self._log.open("a", buffering=1, encoding="utf-8", errors="replace"))
+        # Unbuffered, so that closing it on a full disk can't fail and hide why the run ended.
+        file = self._stack.enter_context(self._log.open("ab", buffering=0))
+        log = io.TextIOWrapper(file, encoding="utf-8", errors="replace", write_through=True)
         environment = None if self.is_private else _for_other_nodes(self._jobs, self._results)
         # Off the main thread nobody could put back the handler of SIGTERM that this would take, and reset at its end.
         os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"

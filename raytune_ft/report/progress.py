@@ -39,7 +39,9 @@ class LineWatcher(Watcher):
     def finished(self, task: StageTask) -> None:
         progress, seconds = task.folder.progress(), time.monotonic() - (self._began or time.monotonic())
         self._began = None
-        state = "done" if progress.state == "running" else progress.state
+        # On a full disk, a failure can't be recorded.
+        unfinished = "failed" if progress.state == "running" else progress.state
+        state = "done" if task.folder.result(require_files=False) else unfinished
         self._update(task, progress, f"{state} in {duration(seconds)}")
         self._last_line = ("", 0.0)
 
