@@ -116,7 +116,7 @@ def test_answers_are_to_held_out_prompts_and_change_nothing_that_is_learned(tmp_
     assert kept["held_out"] and "30 and 30" in kept["prompts"][0] and kept["expected"][0]["text"].strip() == "60"
     assert kept["before"] != kept["after"]
 
-    monkeypatch.setattr(sample_answers, "Generator", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(sample_answers, "ModelSampler", lambda *_, **__: 1 / 0)
     failing = run_here(job, out=tmp_path / "failing")["chat"]
     assert "Sample answers are missing: ZeroDivisionError" in Page(tmp_path / "failing")["answers"]
     monkeypatch.setattr(fitting, "keep_sample_answers", lambda *_: None)

@@ -52,7 +52,7 @@ def test_check_calls_each_reward(job, capsys):
 
 @pytest.mark.parametrize("prompt", ["Twice 3?", [{"role": "user", "content": "Twice 3?"}]], ids=["text", "messages"])
 def test_the_manuals_reward_works(job, tmp_path, prompt):
-    manual = (Path(__file__).parents[2] / "docs/rewards.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
     (tmp_path / "manual.py").write_text(re.search(r"```python\n(def concise.*?)```", manual, re.DOTALL)[1])
     rows = [{"prompt": prompt, "answer": n, "solution": f"It is {n}."} for n in range(10, 16)]
     assert checked(job({"mine": "manual.py:concise"}, rows))["it"]["audit"] == "passed on 6 rows"
