@@ -20,6 +20,8 @@ from raytune_ft.rewards.service import Scorers
 logger = logging.getLogger(__name__)
 _ATTEMPTS = 3
 _RESTART_SECONDS = 300
+# Ray places an actor that asks for nothing at random, whatever its strategy, so each asks for a little memory.
+_ACTOR_OPTIONS = {"num_cpus": 0, "memory": 1 << 20, "max_restarts": -1, "scheduling_strategy": "SPREAD"}
 _waiting = ThreadPoolExecutor(max_workers=8, thread_name_prefix="actor-pool")
 
 
@@ -50,7 +52,7 @@ class ActorPool:
     def start(
         cls, name: str, make_service: Callable[[], Any], size: int, timeout: float, **options: Any
     ) -> "ActorPool":
-        host = ray.remote(**{"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": "SPREAD"} | options)(_Host)
+        host = ray.remote(**_ACTOR_OPTIONS | options)(_Host)
         return cls(name, tuple(host.remote(make_service) for _ in range(size)), timeout)
 
     def submit(self, method: str, items: Sequence[Any]) -> Future[list[Any]]:
