@@ -1,10 +1,12 @@
 """Runs both passes over a stage's data, and reports on them."""
 
 import json
+import pickle
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +14,21 @@ import numpy as np
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.chat import Renderer
-from raytune_ft.data.examples import CONTEXT, NO_TRAINED_TOKENS, SCHEMAS
+from raytune_ft.data.columns import BadRow, Dropped
+from raytune_ft.data.examples import CONTEXT, NO_TRAINED_TOKENS, SCHEMAS, shape_of
 from raytune_ft.data.intake import Intake, Rows, feeds_of
+from raytune_ft.data.prompt_rows import PromptRow, prompt_row
+from raytune_ft.data.questions import Counting
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report, Sample
+from raytune_ft.data.rows import Row, counting_of
 from raytune_ft.data.shapes import Kind
 from raytune_ft.data.split import IN_VALIDATION, TRAINED_BEFORE, Indices, Split, generator, repeated, trained_hashes
 from raytune_ft.data.writing import Packer, Totals, samples_of, write_examples
 from raytune_ft.stage.trained_prompts import add_trained_prompts
 
 TRAIN, VALIDATION = "train.arrow", "validation.arrow"
-HELD_OUT_ROWS = "held_out.jsonl"
+HELD_OUT_ROWS, PROMPT_ROWS = "held_out.jsonl", "prompt_rows.pickle"
 _FEW = 0.1  # the share of rows that may be dropped for their length unasked
 
 
@@ -109,15 +115,32 @@ class Builder:
         )
 
     def _write_held_out(self, intake: Intake, rows: Indices) -> None:
-        """As the files have them, so that `eval --data` takes the result."""
+        """As the files have them, so that `eval --data` takes the result; and as prompts to answer."""
         positions = np.asarray(intake.positions)
-        with (self.folder / HELD_OUT_ROWS).open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with (
+            (self.folder / HELD_OUT_ROWS).open("w", encoding="utf-8", errors="backslashreplace") as file,
+            (self.folder / PROMPT_ROWS).open("wb") as prompts,
+        ):
             for feed, (_, span) in zip(intake.feeds, intake.sources, strict=True):
                 wanted = set(positions[rows[(rows >= span.start) & (rows < span.stop)]].tolist())
+                counting = counting_of(feed.read, feed.source)
                 for position, row in zip(range(max(wanted, default=-1) + 1), feed.read(), strict=False):
                     if position in wanted:
                         place = {"source_file": Path(row.file).name, "source_line": row.line}
                         print(json.dumps(row.values | place, ensure_ascii=False, default=str), file=file)
+                        if intake.has_prompts and (found := self._prompt_row(row, counting)):
+                            pickle.dump(found, prompts)
+
+    def _prompt_row(self, row: Row, counting: Callable[[], Counting]) -> PromptRow | None:
+        """None for a plain document."""
+        fields = row.fields()
+        is_document = isinstance(shape_of(self.kind, fields, self.rendering, counting), str)
+        if is_document and not fields.first("prompt", "question"):
+            return None
+        with suppress(BadRow, Dropped):
+            found = prompt_row(row.fields(), self.kind, self.rendering.template, counting)
+            return replace(found, where=f"{Path(row.file).name}, {row.unit} {row.line}")
+        return None
 
     def _write(self, name: str, intake: Intake, order: Indices, budget: int | None) -> _Written:
         path, schema = self.folder / name, SCHEMAS[self.kind]

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from raytune_ft.data.prompt_template import PromptTemplate
+
 Column = str | int
 ColumnMap = Mapping[str, Column | tuple[Column, ...] | None]
 Values = Mapping[str, Any]
@@ -80,8 +82,20 @@ def option_columns(names: Iterable[str]) -> tuple[str, ...]:
 class Columns:
     """One file's column for each field, chosen from all its rows, so that a gap never brings another into play."""
 
-    def __init__(self, rows: Iterable[Values], mapped: ColumnMap, is_table: bool = False) -> None:
-        self.mapped, self.is_table = mapped, is_table
+    def __init__(
+        self,
+        rows: Iterable[Values],
+        given: ColumnMap,
+        is_table: bool = False,
+        template: PromptTemplate | None = None,
+        system: str | None = None,
+    ) -> None:
+        self.given, self.is_table, self.template, self.system = given, is_table, template, system
+        self.mapped = dict(given)
+        if template:  # it is the whole question, so no other column is a part of that
+            self.mapped |= {"question": template.columns, **dict.fromkeys(("prompt", "input", "text", "messages"))}
+        if system:
+            self.mapped["system"] = ()
         self.samples: dict[str, list[Values]] = {}  # for each column, the first rows that fill it
         self.spellings: dict[str, set[str]] = defaultdict(set)  # the first of its distinct values
         self.decided: dict[Any, Any] = {}  # what readers work out once for the file
@@ -122,7 +136,7 @@ class Columns:
         chosen: dict[str, Any] = {}
         answers = [name for field in ("completion", "messages", "answer") for name in among(USUAL_NAMES[field])]
         for name in among(_VERDICT_NAMES):  # without another answer beside it, true or false is the answer
-            judges = set(answers) - {name} or self.mapped.keys() & {"completion", "messages", "answer"}
+            judges = set(answers) - {name} or self.given.keys() & {"completion", "messages", "answer"}
             if judges and self.samples[name] and self.spellings[name] <= {"true", "false"} and not chosen:
                 chosen["verdict"] = name
                 free.remove(name)
@@ -163,11 +177,13 @@ class Fields:
         column = self.file.chosen.get(field)
         if column is None or not self.has(field):
             return None
+        if field == "system" and self.file.system:
+            return self.file.system
         return [self._cell(one, field) for one in column] if isinstance(column, tuple) else self._cell(column, field)
 
     def get(self, field: str) -> Any:
         if self.has(field):
-            self.used[field] = ", ".join(map(str, each(self.file.chosen[field])))
+            self.used[field] = ", ".join(map(str, each(self.file.chosen[field]))) or f"the source's `{field}`"
         return self.peek(field)
 
     def need(self, field: str) -> Any:
@@ -222,9 +238,11 @@ class Fields:
         value: Any = self.values
         for part in [str(column)] if _child(value, str(column)) is not _ABSENT else str(column).split("."):
             if (value := _child(value, part)) is _ABSENT:
-                if field not in self.columns or column in self.file.samples:
+                is_known = "." not in str(column) and self.file.name_of(column) in self.file.samples
+                if field not in self.columns or column in self.file.samples or is_known:
                     return None  # a key that is left out is a null
-                raise BadRow(f"`columns:` names '{column}', but the row has {', '.join(map(repr, self.values))}")
+                setting = "prompt" if field == "question" and self.file.template else "columns"
+                raise BadRow(f"`{setting}:` names '{column}', but the row has {', '.join(map(repr, self.values))}")
         return value
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from raytune_ft.core.errors import InputError
 from raytune_ft.data.chat import Tokens
 from raytune_ft.data.columns import BadRow, Dropped, Fields
 from raytune_ft.data.mcq import McqEncoder
@@ -61,6 +62,16 @@ class Findings:
 
 
 def shape_of(kind: Kind, fields: Fields, rendering: Rendering, counting: Callable[[], Counting]) -> Shape:
+    shape = _shape(kind, fields, rendering, counting)
+    idle = "the source's `{}` would have no effect on such rows in this kind of stage; remove it"
+    if fields.file.template and "question" not in fields.used:
+        raise InputError(idle.format("prompt"))
+    if fields.file.system and "system" not in fields.used:
+        raise InputError(idle.format("system"))
+    return shape
+
+
+def _shape(kind: Kind, fields: Fields, rendering: Rendering, counting: Callable[[], Counting]) -> Shape:
     match kind:
         case "cpt":
             return document_of(fields)

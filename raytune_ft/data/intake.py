@@ -63,6 +63,7 @@ class Intake:
         self.system_prompt: str | None = None  # where every row has the same one
         self.longest: tuple[str, TooLong] | None = None  # of the rows dropped for their length
         self.too_long = 0
+        self.has_prompts = False  # plain documents have none
         self.sources: list[tuple[Source, range]] = []
         self.dropped: Counter[str] = Counter()
         self.truncated: Counter[str] = Counter()
@@ -114,6 +115,7 @@ class Intake:
         shape = shape_of(self._kind, fields, self._rendering, counting)
         self.unused |= dict.fromkeys(unused_columns(fields, self._kind, row.where))
         identity = _identity(shape)
+        self.has_prompts = self.has_prompts or not isinstance(shape, str) or bool(fields.first("prompt", "question"))
         kept: Any = shape
         if self._kind != "cpt":
             kept, found = self._make(shape, row.values)

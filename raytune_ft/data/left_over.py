@@ -194,10 +194,10 @@ class _Reading:
         error = LeftOver(
             f"{where}: {' and '.join(map(repr, names))} could be {_ROLES.get(field, 'the answer')}, "
             f"but would not be read. Add one of these lines to the source, beside its `path`:\n"
-            f"  columns: {flow({**self._mapped, **reads})}  # {does}\n"
-            f"  columns: {flow({**self._mapped, **leaves})}  # leaves it out"
+            f"  columns: {flow({**self._file.given, **reads})}  # {does}\n"
+            f"  columns: {flow({**self._file.given, **leaves})}  # leaves it out"
         )
-        error.names, error.columns = names, {**self._mapped, **reads}
+        error.names, error.columns = names, {**self._file.given, **reads}
         return error
 
 

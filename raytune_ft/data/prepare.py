@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from filelock import FileLock
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, RunError, changed_during_run
 from raytune_ft.core.files import atomic_folder, cache_folder, write_json
-from raytune_ft.data.building import HELD_OUT_ROWS, TRAIN, VALIDATION, Builder
+from raytune_ft.data.building import HELD_OUT_ROWS, PROMPT_ROWS, TRAIN, VALIDATION, Builder
 from raytune_ft.data.intake import Rows, sources_among
+from raytune_ft.data.prompt_rows import PromptRow
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report
 from raytune_ft.data.rows import interpreted, rows_and_faults
@@ -49,6 +51,15 @@ class Prepared:
     @property
     def held_out_rows(self) -> Path:
         return self.folder / HELD_OUT_ROWS
+
+    def prompt_rows(self) -> list[PromptRow]:
+        """The validation rows that have a prompt, each once, in the order of their files."""
+        rows: list[PromptRow] = []
+        if self.validation is not None:
+            with (self.folder / PROMPT_ROWS).open("rb") as file:
+                while file.peek(1):
+                    rows.append(pickle.load(file))
+        return rows
 
 
 def prepare(

@@ -5,7 +5,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from raytune_ft.core.errors import InputError
@@ -34,15 +34,19 @@ def question_of(fields: Fields, counting: Callable[[], Counting]) -> Question:
         raise fields.missing("a question, options and an answer")
     fields.check_verdict()
     options, labels = options_of(fields)
-    bare = _without_labels(options)
-    shown = _labelled(fields, options, labels)
-    return Question(
-        question=question_text(fields),
-        options=shown or bare,
+    return replace(
+        unanswered_question(fields),
         answer=_answer(_written_answer(fields, options), options, labels, counting),
         teacher_probs=_teacher_probs(fields.get("teacher_probs"), len(options)),
-        shuffleable=not shown and not cites_others(bare),
     )
+
+
+def unanswered_question(fields: Fields) -> Question:
+    """As the model is shown it. Its `answer` is -1."""
+    options, labels = options_of(fields)
+    bare = _without_labels(options)
+    shown = _labelled(fields, options, labels)
+    return Question(question_text(fields), shown or bare, -1, None, shuffleable=not shown and not cites_others(bare))
 
 
 def trace_options(fields: Fields) -> list[str]:
@@ -73,11 +77,25 @@ def question_text(fields: Fields) -> str:
         field = "input" if fields.has("input") else "text" if fields.lacks("input") and fields.has("text") else None
     if field is None:
         raise fields.missing("a question beside the options")
-    question = (input_text(fields) if field == "input" else as_text(fields.need(field), "question")).strip()
+    if fields.file.template:
+        question = filled_template(fields).strip()
+    else:
+        question = (input_text(fields) if field == "input" else as_text(fields.need(field), "question")).strip()
     if not question:
         raise BadRow("the question is empty")
     context = input_text(fields).strip() if field != "input" else ""
     return f"{context}\n\n{question}" if context else question
+
+
+def filled_template(fields: Fields) -> str:
+    assert fields.file.template is not None
+    cells = fields.get("question")
+    return fields.file.template.fill(["" if cell is None or cell != cell else _cell_text(cell) for cell in cells])
+
+
+def _cell_text(cell: Any) -> str:
+    """Parquet has dates and other types that JSON lacks."""
+    return as_json_text(cell, "prompt") if isinstance(cell, dict | list | bool) else str(cell)
 
 
 def input_text(fields: Fields) -> str:

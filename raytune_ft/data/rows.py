@@ -9,9 +9,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from raytune_ft.core.errors import InputError
+from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.data.columns import BadRow, Columns, Dropped, Fields
 from raytune_ft.data.json_files import read_json
+from raytune_ft.data.prompt_template import BRACES
 from raytune_ft.data.questions import Counting, infer_counting
 from raytune_ft.data.sources import Source, existing_files, format_of
 from raytune_ft.data.table_files import read_table
@@ -74,7 +75,13 @@ def rows_of(
     @cache
     def columns() -> Columns:
         rows = (values for _, values in parsed() if isinstance(values, dict))
-        return Columns(islice(rows, 1 if form == "text" else None), source.columns, form in ("csv", "tsv"))
+        rows_seen = islice(rows, 1 if form == "text" else None)
+        found = Columns(rows_seen, source.columns, form in ("csv", "tsv"), source.template, source.system)
+        for column in found.template.columns if found.template else ():
+            if found.name_of(column) not in found.names:
+                hint = did_you_mean(str(column), found.names)
+                raise InputError(f"{name}: `prompt:` names {{{column}}}, which is no column; {hint} ({BRACES})")
+        return found
 
     unit = "row" if form in (None, "parquet", "arrow") else "line"
     for line, values in parsed():

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import regex
 
+from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import BadRow, Dropped, Fields, is_filled, plain_name
 from raytune_ft.data.messages import (
     Message,
@@ -21,7 +22,15 @@ from raytune_ft.data.messages import (
     turns_in,
     unpacked,
 )
-from raytune_ft.data.questions import DIGITS, Counting, input_text, question_of, question_text, trace_options
+from raytune_ft.data.questions import (
+    DIGITS,
+    Counting,
+    filled_template,
+    input_text,
+    question_of,
+    question_text,
+    trace_options,
+)
 
 Kind = Literal["cpt", "sft", "mcq", "preference", "prompts"]
 
@@ -39,6 +48,14 @@ class Prompt:
     separator: str = ""
     verbatim: bool = False
     thinking: bool | None = None
+
+    may_be_templated: ClassVar[bool] = True  # whether a text that looks like a chat template's output is taken as one
+
+
+class FilledPrompt(Prompt):
+    """From a source's template. Its cells stay text, whatever they look like."""
+
+    may_be_templated = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +75,7 @@ class Pair:
 
 def kind_of(fields: Fields) -> Kind:
     asks = fields.first("prompt", "question", "input")
-    answers = fields.first("completion", "answer") and "text" not in fields.columns
+    answers = fields.first("completion", "answer") and fields.columns.get("text") is None
     if fields.has("chosen") and fields.has("rejected"):
         return "preference"
     is_trace = "completion" in fields.columns or "completion" in map(plain_name, fields.values)
@@ -74,6 +91,8 @@ def kind_of(fields: Fields) -> Kind:
 
 
 def document_of(fields: Fields) -> str:
+    if fields.file.template:
+        raise InputError("the source's `prompt` makes a question, but this stage trains on plain documents; remove it")
     if not fields.has("text"):
         raise fields.missing("a 'text' column")
     if "role" in fields.values and "text" not in fields.columns:
@@ -155,11 +174,12 @@ def _end_of_shared_prompt(chosen: str, rejected: str) -> int:
     return found.start() if (found := _LAST_WORD_END.search(shared[:end])) else 0
 
 
-def prompt_of(fields: Fields, template: str) -> Prompt:
+def prompt_of(fields: Fields, template: str, after_text: str = "") -> Prompt:
+    """`after_text` is the separator where a `text` column is the prompt."""
     prompt = _explicit_prompt(fields, template)
     if prompt is None and fields.has("chosen") and fields.has("rejected"):
         prompt = pair_of(fields).prompt
-    if (prompt := prompt or _text_as_prompt(fields, "")) is None:
+    if (prompt := prompt or _text_as_prompt(fields, after_text)) is None:
         raise fields.missing("a prompt, a question or messages")
     if isinstance(prompt.content, list):
         messages = list(prompt.content)
@@ -181,6 +201,8 @@ def _explicit_prompt(fields: Fields, template: str | None) -> Prompt | None:
     if template and fields.is_multiple_choice():
         text = mcq_prompt(template, question_text(fields), trace_options(fields))
         return replace(_prompt(fields, text, "\n"), thinking=True)
+    if fields.file.template:
+        return _prompt(fields, filled_template(fields), "\n")
     field = fields.first("messages", "prompt", "question")
     if field is None:
         if not (fields.has("input") and fields.lacks("prompt", "question")):
@@ -248,7 +270,8 @@ def _prompt(fields: Fields, content: str | list[Message], separator: str) -> Pro
     tools = as_tools(fields.get("tools"))
     asked = [{"role": "user", "content": content}] if isinstance(content, str) else content
     messages = _with_system(fields, _history(fields) + asked)
-    return Prompt(messages if tools or len(messages) > len(asked) else content, tools, separator)
+    kind = FilledPrompt if fields.file.template else Prompt
+    return kind(messages if tools or len(messages) > len(asked) else content, tools, separator)
 
 
 def _history(fields: Fields) -> list[Message]:
@@ -266,6 +289,8 @@ def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
     if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
     if system.strip() not in messages[0]["content"]:
+        if fields.file.system:
+            raise BadRow("the conversation has a system prompt, and the source's `system` is another")
         raise BadRow(
             f"the conversation has a system prompt, and '{fields.used['system']}' holds another; "
             "`columns: {system: null}` keeps the conversation's"
@@ -288,7 +313,7 @@ def _answer(fields: Fields, field: str) -> str | list[Message]:
 
 def _answer_in_text(fields: Fields, field: str, text: str) -> str | list[Message]:
     """An answer that reads like messages stays text, unless the file writes its conversations as text throughout."""
-    if not looks_like_turns(text):
+    if not looks_like_turns(text) or fields.file.template:
         return text
     asks = fields.first("messages", "prompt", "question")
     written = fields.peek(asks) if asks else None

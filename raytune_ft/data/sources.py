@@ -22,8 +22,9 @@ from pydantic import (
 from raytune_ft.core import commits
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, did_you_mean
-from raytune_ft.core.settings import Settings, job_folder
-from raytune_ft.data.columns import USUAL_NAMES, Column
+from raytune_ft.core.settings import Settings, error_at, job_folder
+from raytune_ft.data.columns import USUAL_NAMES, Column, each, plain_name
+from raytune_ft.data.prompt_template import PromptTemplate
 
 HUB = "hf://"
 FORMATS = {
@@ -49,6 +50,8 @@ _SPLITS = {
 class Source(Settings):
     path: str
     columns: dict[str, Column | tuple[Column, ...] | None] = Field(default_factory=dict)
+    system: str | None = Field(None, pattern=r"\S")
+    prompt: str | None = None  # a template over the columns
     repeat: float = Field(1.0, gt=0, le=10_000)
     limit: int | None = Field(None, ge=1)
     split: str | None = None
@@ -106,6 +109,28 @@ class Source(Settings):
                 raise ValueError(f"'{field}' takes one column, not a list")
         return columns
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _is_a_template(cls, prompt: Any) -> Any:
+        if isinstance(prompt, dict) and list(prompt.values()) == [None]:  # YAML reads a bare {body} as a mapping
+            prompt = f"{{{next(iter(prompt))}}}"
+        if isinstance(prompt, str):
+            PromptTemplate.parse(prompt)
+        return prompt
+
+    @model_validator(mode="after")
+    def _each_field_has_one_source(self) -> Self:
+        mapped = {field: each(column) for field, column in self.columns.items() if column is not None}
+        if self.system and "system" in mapped:
+            raise error_at("system", "`columns:` gives the system prompt too; keep one of the two")
+        if template := self.template:
+            if taken := sorted(mapped.keys() & {"prompt", "question", "input", "text", "messages"}):
+                raise error_at("prompt", f"`columns:` gives the {taken[0]} too; name its column in the template")
+            answers = (one for field in ("completion", "answer", "chosen") for one in mapped.get(field, ()))
+            if shown := [one for one in answers if plain_name(one) in map(plain_name, template.columns)]:
+                raise error_at("prompt", f"'{shown[0]}' is the answer, so the model must not see it in the prompt")
+        return self
+
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, encoding: str | None) -> str | None:
@@ -125,6 +150,15 @@ class Source(Settings):
     @property
     def on_hub(self) -> bool:
         return self.path.startswith(HUB)
+
+    @property
+    def template(self) -> PromptTemplate | None:
+        return None if self.prompt is None else PromptTemplate.parse(self.prompt)
+
+    def named_columns(self) -> list[Column]:
+        """Those that `columns` and `prompt` name."""
+        mapped = [one for column in self.columns.values() for one in each(column)]
+        return [*mapped, *(template.columns if (template := self.template) else ())]
 
     def files(self) -> list[Path]:
         """The files to read, in an order that is the same on every machine."""

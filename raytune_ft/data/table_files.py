@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import FIELD_OF, BadRow, Dropped, each, option_columns, plain_name
+from raytune_ft.data.columns import FIELD_OF, BadRow, Dropped, option_columns, plain_name
 from raytune_ft.data.sources import Source, format_of
 from raytune_ft.data.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, Parsed, decoding_fault, lines_of, open_text
 
@@ -102,7 +102,7 @@ def _layout(sample: str, separator: str, stated: bool, source: Source) -> _Layou
         dialect["quoting"] = csv.QUOTE_NONE  # most TSV writers don't quote, so a cell may open with a quotation mark
     if not (rows := [cells for _, cells in _records(sample, dialect)[stated:]]):
         return None
-    given = [one for column in source.columns.values() for one in each(column)]
+    given = source.named_columns()
     named = {plain_name(one) for one in given if isinstance(one, str)}
     known = [len({plain_name(cell) for cell in cells} & (FIELD_OF.keys() | named)) for cells in rows]
     usual = Counter(map(_width, reversed(rows))).most_common(1)[0][0]
