@@ -1,8 +1,8 @@
-"""The rollout loop. Trajectories advance together, so that a sampler answers all their turns in one batch."""
+"""The rollout loop. A sampler answers all the trajectories that are ready in one batch."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import Pool
@@ -21,6 +21,20 @@ class Sampler(Protocol):
     def __call__(self, waiting: Sequence[Trajectory], /) -> Sequence[Completion | str]: ...
 
 
+@runtime_checkable
+class StepwiseSampler(Protocol):
+    """Takes a new request between any two passes of the model. A request has `done`."""
+
+    def submit(self, prompt: Any, seed: int | None = None, *, max_new_tokens: int) -> Any: ...
+
+    def step(self) -> Any: ...
+
+    def completion(self, request: Any, /) -> Completion: ...
+
+
+Answering = Callable[[Sequence[Trajectory]], Sequence[Completion | str | None]]  # None: it is still being written
+
+
 class Limits(Protocol):
     """When to cut an episode short."""
 
@@ -34,19 +48,35 @@ class Limits(Protocol):
     def patience(self) -> int | None: ...
 
 
-def rollout(sampler: Sampler, trajectories: list[Trajectory], respond: Respond) -> list[Trajectory]:
+def rollout(sampler: Answering, trajectories: list[Trajectory], respond: Respond) -> list[Trajectory]:
     live = dict(enumerate(trajectories))
     while live:
         respond(live)
         live = {number: each for number, each in live.items() if not each.done}
-        if waiting := [each for each in live.values() if not each.outcome.cut_short]:
+        if waiting := [each for each in live.values() if not (each.outcome.cut_short or each.busy)]:
             answers = sampler(waiting)
             if len(answers) != len(waiting):
                 raise RunError(f"the policy gave {len(answers)} answers to {len(waiting)} prompts")
             for each, answer in zip(waiting, answers, strict=True):
-                completion = Completion(answer) if isinstance(answer, str) else answer
-                each.steps.append(Step(each.prompt, completion, each.situation))
+                if answer is not None:
+                    completion = Completion(answer) if isinstance(answer, str) else answer
+                    each.steps.append(Step(each.prompt, completion, each.situation))
     return trajectories
+
+
+def pass_by_pass(sampler: StepwiseSampler) -> Answering:
+    """Continuous batching: each call runs the model once, so that trajectories leave and join at their own pace."""
+    requests: dict[int, Any] = {}
+
+    def advance(waiting: Sequence[Trajectory]) -> list[Completion | None]:
+        for each in waiting:
+            if id(each) not in requests:
+                assert each.room is not None
+                requests[id(each)] = sampler.submit(each.prompt, each.seed, max_new_tokens=each.room)
+        sampler.step()
+        return [sampler.completion(requests.pop(id(each))) if requests[id(each)].done else None for each in waiting]
+
+    return advance
 
 
 def answer(sampler: Sampler, prompts: Iterable[Prompt]) -> list[Trajectory]:

@@ -1,13 +1,15 @@
 """Trajectory: what a policy was asked, what it answered, and how that ended."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from raytune_ft.envs.episodes import State, state_row
 from raytune_ft.envs.interface import Messages
 from raytune_ft.envs.settings import EnvSpec
 
 Prompt = str | Messages | list[int]  # the last are the ids of a row that is already tokenised
+CallError = Literal["malformed", "unknown_tool", "exception", "timeout"]
+CONVERSATION = "tool_conversation"  # the column in which rewards are handed a `Conversation`
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Completion:
     prompt_ids: list[int] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] | None = None  # where vLLM sampled it
+    cut_off: bool = False  # it reached the token limit
+    tool_calls: list[dict[str, Any]] | None = None  # as an endpoint gives them; ours are parsed from `ids`
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,35 @@ class Outcome:
     score: float = 0.0
     arrived: bool = False
     valid: int = 0  # answers that held an action
-    cut_short: str | None = None  # "invalid", "stalled" or "max_steps"
+    cut_short: str | None = None  # "invalid", "stalled" or "max_steps"; with tools, "turn_limit" or "token_limit"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str  # empty for a malformed call
+    arguments: dict[str, Any]
+    result: str  # as the model was shown it
+    error: CallError | None = None
+    cut: bool = False  # the result was too long
+
+
+@dataclass
+class Conversation:
+    """What was said and called in a rollout with tools."""
+
+    tools: list[dict[str, Any]]  # their JSON schemas
+    prompt: Messages = field(default_factory=list)
+    turns: Messages = field(default_factory=list)  # all after the prompt, which is what TRL calls the completion
+    calls: list[ToolCall] = field(default_factory=list)
+    answer: str = ""  # empty where it ended in a call
+    own_reward: float | None = None  # from a tool class's `get_reward`
+    state: tuple[str, dict[str, bytes]] | None = None  # that class's plug-in name, and its pickled attributes
+    restarts: int = 0  # after losing its actor or server
 
 
 @dataclass
 class Trajectory:
-    """A single answer, or a whole episode. An environment fills in all but `steps`."""
+    """A single answer, a conversation with tools, or a whole episode. An environment fills in all but `steps`."""
 
     prompt: Prompt = ""  # the one to answer next
     start: State | None = None  # of an episode
@@ -63,6 +90,33 @@ class Trajectory:
     done: bool = False
     situation: str = ""
     suggestion: str = ""  # a scripted policy's answer to `prompt`, where one was asked for
+    conversation: Conversation | None = None
+    busy: bool = False  # it waits for its tools, while others go on
+    room: int | None = None  # the most tokens for the next answer, where that is not the sampler's own limit
+    seed: int | None = None  # for the next answer
+
+    @property
+    def answer(self) -> str:
+        """The last one, which is what rewards score."""
+        return self.conversation.answer if self.conversation else self.steps[-1].completion.text
+
+    @property
+    def completion_ids(self) -> list[int]:
+        """Of the last segment, tool results included."""
+        return segments[-1].completion_ids if (segments := self.segments) else []
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        return self.conversation.tools if self.conversation else None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self.conversation.calls if self.conversation else []
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """To add to its row, for the rewards."""
+        return {CONVERSATION: self.conversation} if self.conversation else {}
 
     @property
     def answers(self) -> list[str]:
@@ -71,6 +125,8 @@ class Trajectory:
     @property
     def messages(self) -> Messages:
         """All that was said. A prompt that repeats the conversation so far adds only what is new in it."""
+        if self.conversation:
+            return self.conversation.prompt + self.conversation.turns
         messages: Messages = []
         conversation: Messages = []
         for step in self.steps:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from raytune_ft.core.errors import Interrupted
 from raytune_ft.core.plugins import Parcel
-from raytune_ft.core.pools import Pool
+from raytune_ft.core.pools import Pool, StatefulPool
 from raytune_ft.core.settings import Settings
 from raytune_ft.stage.folder import FORMAT, StageFolder
 from raytune_ft.stage.model_settings import ModelSpec
@@ -81,6 +81,7 @@ class StageContext:
     storage: Storage = field(default_factory=lambda: Folder(Path()))  # the task's folders lie in its working folder
     first_on_node: bool = True  # of the workers that share that folder
     will_run: bool = True  # false under `check`, whose machine need not be the one that trains
+    tools: StatefulPool | None = None  # without actors, they run in this process
 
     def stop_if_requested(self) -> None:
         if self.stop_requested():
@@ -102,7 +103,7 @@ class Stage(Settings):
 
     @property
     def pools(self) -> set[str]:
-        """Which of "simulators" and "scorers" need actors."""
+        """Which of "simulators", "scorers" and "tools" need actors."""
         return set()
 
     def identity(self, workers: int) -> dict[str, Any]:
