@@ -11,16 +11,18 @@ from raytune_ft.pipeline.executor import Executor
 from raytune_ft.stage.base import Stage, StageTask
 
 if TYPE_CHECKING:
-    from raytune_ft.launch.worker import RunResources
+    from raytune_ft.launch.train import StageRunner
     from raytune_ft.pipeline.sweep.plan import SweepPlan
     from raytune_ft.pipeline.sweep.queue import TrialQueue
+
+_PATIENCE_SECONDS = 10  # then a stage that waits for a node is given up, since Ray frees all when the driver leaves
 
 
 @dataclass
 class RayExecutor(Executor):
     """Ray is imported only once the runtime has set the environment that it reads."""
 
-    _resources: "RunResources" = field(init=False, repr=False)
+    _runner: "StageRunner" = field(init=False, repr=False)
     _stack: ExitStack = field(default_factory=ExitStack, init=False)
 
     def start(self, tasks: Mapping[str, StageTask], runs_at_once: int = 1, variants: Sequence[Job] = ()) -> None:
@@ -44,21 +46,20 @@ class RayExecutor(Executor):
     def search(self, plan: "SweepPlan", queue: "TrialQueue") -> None:
         from raytune_ft.launch.tune import search
 
-        search(self, self._resources, plan, queue)
+        self._runner.close()  # the trials need its resources
+        search(self, self._runner.resources, plan, queue)
 
     def close(self) -> None:
         self._stack.close()
 
     def _run(self, stage: Stage, task: StageTask) -> None:
-        from raytune_ft.launch.train import fit_stage
-
-        failures = self.job.resources.max_failures
-        fit_stage(stage, task, self._resources, failures, lambda: self.should_stop(task), is_the_only_one=True)
+        self._runner.run(stage, task, lambda: self.should_stop(task))
 
     def _start_actors(self, runtime: Runtime, tasks: Mapping[str, StageTask], runs_at_once: int) -> None:
         from raytune_ft.launch.actors import Pools
         from raytune_ft.launch.capacity import find_room
         from raytune_ft.launch.reward_models import RewardModels
+        from raytune_ft.launch.train import StageRunner
         from raytune_ft.launch.worker import RunResources
 
         resources, models = self.job.resources, RewardModels(self.job, tasks)
@@ -77,4 +78,6 @@ class RayExecutor(Executor):
         pools = models.start_beside(Pools.start(needed, resources, placement), placement)
         if runtime.is_the_callers:  # elsewhere they end when we disconnect
             self._stack.callback(pools.stop)
-        self._resources = RunResources(self.store, placement, pools, on_cluster=not runtime.is_private)
+        shared = RunResources(self.store, placement, pools, on_cluster=not runtime.is_private)
+        self._runner = StageRunner(shared, "stages", resources.max_failures, _PATIENCE_SECONDS)
+        self._stack.callback(self._runner.close)

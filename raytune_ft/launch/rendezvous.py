@@ -3,7 +3,6 @@ where the nodes themselves are."""
 
 import ipaddress
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -17,9 +16,8 @@ from raytune_ft.launch.ray_compat import join_process_group
 _stores: list[dist.TCPStore] = []  # it serves for as long as it is held
 
 
-def torch_config(train: Mapping[str, Any]) -> TorchConfig:
-    """From a stage's `train:` settings. The Trainer would read them too late: the process group comes first."""
-    return _Config(backend=train.get("ddp_backend"), timeout_s=train.get("ddp_timeout", _Config.timeout_s))
+def torch_config(backend: str | None, timeout: int | None) -> TorchConfig:
+    return _Config(backend=backend, timeout_s=timeout or _Config.timeout_s)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from ray import tune
 
 from raytune_ft.core.errors import Interrupted
 from raytune_ft.core.files import read_rows
-from raytune_ft.launch.train import fit_stage
+from raytune_ft.launch.train import StageRunner
 from raytune_ft.launch.worker import RunResources
 from raytune_ft.pipeline.sweep.judging import final_value, ranking_value
 from raytune_ft.pipeline.sweep.ledger import Ledger
@@ -58,10 +59,11 @@ class TrialRunner:
             report_rungs()
             return (self.scratch / f"stop-{number}").exists()
 
-        for task in (*earlier, swept):
-            with FileLock(self.scratch / f"{task.key}.lock"):  # trials can share a stage that the space changes
-                if task.folder.result() is None:
-                    fit_stage(job.stages[task.name], task, self.run_resources, job.resources.max_failures, should_stop)
+        with closing(StageRunner(self.run_resources, f"trial-{number}", job.resources.max_failures)) as runner:
+            for task in (*earlier, swept):
+                with FileLock(self.scratch / f"{task.key}.lock"):  # trials can share a stage that the space changes
+                    if task.folder.result() is None:
+                        runner.run(job.stages[task.name], task, should_stop)
         report_rungs()
         return final_value(self.plan, swept.folder)
 

@@ -17,7 +17,7 @@ from ray.tune.search import Searcher
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.launch.trial import TrialRunner
-from raytune_ft.launch.worker import RunResources
+from raytune_ft.launch.worker import RunResources, release_workers
 from raytune_ft.pipeline.executor import Executor
 from raytune_ft.pipeline.status import sweep_status
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
@@ -122,9 +122,8 @@ class _Trials(_KeptInTheLedger, Searcher):
             outcome: dict[str, Any] = (
                 result if result and "state" in result else {"state": "failed", "note": "its driver died"}
             )
-            if outcome is not result and trial.key:
-                self.runner.run_resources.release_workers(trial.key)
-                self.runner.run_resources.channel(trial.key).clear()
+            if outcome is not result:
+                release_workers(self.runner.run_resources.channel(f"trial-{trial.number}"))
             state, out_of_time = outcome["state"], False
             if state == "stopped" and trial.number not in self._rejected:
                 state, out_of_time = ("pending", False) if self._interrupted else ("stopped", True)

@@ -1,11 +1,13 @@
-"""What runs inside each Ray Train worker, and its control channel to the driver."""
+"""The loop of a Ray Train worker. It runs one stage after another, and so imports the libraries only once."""
 
-import json
+import gc
+import itertools
 import logging
 import os
+import sys
 import time
 import traceback
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import ray.train
@@ -13,10 +15,13 @@ from ray.train.collective import barrier
 from ray.util.placement_group import PlacementGroup
 
 from raytune_ft.core.errors import InputError, Interrupted
+from raytune_ft.core.isolation import contents_kept
 from raytune_ft.core.threads import Paced
-from raytune_ft.launch import nodes, ray_compat
+from raytune_ft.launch import nodes
 from raytune_ft.launch.actors import Pools
+from raytune_ft.launch.control_channel import ControlChannel
 from raytune_ft.launch.placement import Placement
+from raytune_ft.models import kept_base
 from raytune_ft.pipeline.executor import run_stage
 from raytune_ft.pipeline.inputs import Inputs, NotOnThisNode
 from raytune_ft.pipeline.store import RunStore
@@ -26,32 +31,7 @@ from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.failures import explain, is_lost_peer
 
 logger = logging.getLogger(__name__)
-_NAMESPACE = "raytune-ft"
-
-
-@dataclass(frozen=True)
-class ControlChannel:
-    """Values that the driver and the workers share. Ray's head keeps them, so they need no disk and no process."""
-
-    prefix: str
-
-    def below(self, name: str) -> "ControlChannel":
-        return ControlChannel(f"{self.prefix}/{name}")
-
-    def put(self, name: str, value: Any) -> None:
-        ray_compat.kv_put(f"{self.prefix}/{name}", json.dumps(value), namespace=_NAMESPACE)
-
-    def get(self, name: str) -> Any:
-        return json.loads(ray_compat.kv_get(f"{self.prefix}/{name}", namespace=_NAMESPACE) or "null")
-
-    def all(self, name: str) -> list[Any]:
-        """The values of this name, here and in the channels below."""
-        keys = (key.decode() for key in ray_compat.kv_list(f"{self.prefix}/", namespace=_NAMESPACE))
-        values = (self.get(key.removeprefix(f"{self.prefix}/")) for key in keys if key.endswith(f"/{name}"))
-        return [value for value in values if value is not None]
-
-    def clear(self) -> None:
-        ray_compat.kv_delete(f"{self.prefix}/", del_by_prefix=True, namespace=_NAMESPACE)
+_IDLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -63,13 +43,16 @@ class RunResources:
     pools: Pools
     on_cluster: bool
 
-    def channel(self, key: str) -> ControlChannel:
-        return ControlChannel(f"{self.store.storage.holder}/{key}")
+    def channel(self, owner: str) -> ControlChannel:
+        """That of the driver's workers, or of a trial's."""
+        return ControlChannel(f"{self.store.storage.holder}/{owner}")
 
-    def release_workers(self, key: str) -> None:
-        """Removes a stage's placement group. Ray Train does so itself, unless its controller was killed."""
-        for group in self.channel(key).all("group"):
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+
+def release_workers(channel: ControlChannel) -> None:
+    """Removes their placement group. Ray Train does so itself, unless its controller was killed."""
+    for group in channel.all("group"):
+        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    channel.clear()
 
 
 @dataclass(frozen=True, order=True)
@@ -85,72 +68,94 @@ class Failure:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One `fit()` of a stage. It lasts while its channel holds a command: "run" or "stop"."""
+    """One try at a stage."""
 
     settings: dict[str, Any]  # not the stage itself, since a user's own class can't be unpickled elsewhere
     uses_trl: bool
     task: StageTask
     inputs: Inputs
+
+
+@dataclass(frozen=True)
+class Worker:
+    """It lives while its channel holds a command, "run" or "end". Attempt number N has the channel `N` below that."""
+
     resources: RunResources
     channel: ControlChannel
 
-    def has_begun(self) -> bool:
-        return self.channel.get("group") is not None
-
-    def failures(self) -> list[Failure]:
-        """The earliest first. None where the workers were killed, or lost each other."""
-        return sorted(Failure(**failure) for failure in self.channel.all("failure"))
-
-    def work(self) -> None:
+    def serve(self) -> None:
         logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
         logging.getLogger("raytune_ft").setLevel(logging.INFO)
         rank = ray.train.get_context().get_world_rank()
         if rank == 0 and (group := ray.util.get_current_placement_group()):
             self.channel.put("group", group.id.hex())
-        place = WorkingDirectory(self.resources.store, self.task, self.inputs)
+        with Paced(self._end_if_orphaned).in_background(), kept_base.keeping():
+            for channel in (self.channel.below(str(number)) for number in itertools.count()):
+                while (attempt := channel.get("attempt")) is None:
+                    if self.channel.get("command") != "run":
+                        return
+                    time.sleep(_IDLE_SECONDS)
+                with contents_kept(os.environ):  # Accelerate keeps a trainer's settings there
+                    self._try(attempt, channel, rank)
+                channel.below(str(rank)).put("reusable", self._free_memory())
+
+    def _try(self, attempt: Attempt, channel: ControlChannel, rank: int) -> None:
+        """An error ends the worker, whose state is then unknown."""
+        place = WorkingDirectory(self.resources.store, attempt.task, attempt.inputs)
         try:
-            self._work_at(place, rank)
+            self._run(attempt, place, channel, rank)
         except Interrupted:
-            if self.task.workers > 1:  # others may not have seen the command yet, and would wait for this one
+            if attempt.task.workers > 1:  # others may not have seen the request yet, and would wait for this one
                 raise RuntimeError("stopped on request") from None
         except Exception as error:
             if not is_lost_peer(error):
                 message = place.storage.shown(explain(error))
                 lacking = error.paths if isinstance(error, NotOnThisNode) else []
                 failure = Failure(time.time(), message, traceback.format_exc(), isinstance(error, InputError), lacking)
-                self.channel.below(str(rank)).put("failure", asdict(failure))
+                channel.below(str(rank)).put("failure", failure)
             raise
 
-    def _work_at(self, place: WorkingDirectory, rank: int) -> None:
+    def _run(self, attempt: Attempt, place: WorkingDirectory, channel: ControlChannel, rank: int) -> None:
         context = StageContext(
             place.task,
             self.resources.pools.simulators,
             self.resources.pools.scorers,
             device=self.resources.placement.device,
             rank=rank,
-            stop_requested=lambda: self.channel.get("command") != "run",
+            stop_requested=lambda: bool(channel.get("stop")),
             storage=place.storage,
-            first_on_node=self._is_first_on_node(place, rank),
+            first_on_node=_is_first_on_node(place, channel, rank),
         )
         context.stop_if_requested()
         nodes.require_visible(self.resources.store)
-        self.inputs.require_here()
-        with Paced(self._end_if_orphaned).in_background():
-            if self.uses_trl:
-                import_training_libraries()
-            run_stage(place, self.settings, context, barrier)
+        attempt.inputs.require_here()
+        if attempt.uses_trl:
+            import_training_libraries()
+        else:
+            kept_base.forget()
+        run_stage(place, attempt.settings, context, barrier)
 
-    def _is_first_on_node(self, place: WorkingDirectory, rank: int) -> bool:
-        """Ray's local rank goes by address, and containers with disks of their own can have the same one."""
-        if self.task.workers == 1:
+    def _free_memory(self) -> bool:
+        """Whether the stage left the device's memory free for the next."""
+        gc.collect()  # a trainer is full of reference cycles
+        if "torch" not in sys.modules:
             return True
-        mark = place.storage.folder_id()
-        self.channel.below(str(rank)).put("folder", [mark, rank])
-        barrier()
-        return not any(theirs == mark and other < rank for theirs, other in self.channel.all("folder"))
+        from raytune_ft.models.devices import Device
+
+        return Device(self.resources.placement.device).release_memory(keeping=kept_base.size())
 
     def _end_if_orphaned(self) -> None:
         """Ray ends a dead driver's workers, but not those of one that is frozen or cut off."""
         if self.channel.get("command") is None or not self.resources.store.storage.is_held():
-            logger.error("the driver of stage %s is gone or has been replaced", self.task.name)
+            logger.error("this worker's driver is gone or has been replaced")
             os._exit(1)
+
+
+def _is_first_on_node(place: WorkingDirectory, channel: ControlChannel, rank: int) -> bool:
+    """Ray's local rank goes by address, and containers with disks of their own can have the same one."""
+    if place.task.workers == 1:
+        return True
+    mark = place.storage.folder_id()
+    channel.below(str(rank)).put("folder", [mark, rank])
+    barrier()
+    return not any(theirs == mark and other < rank for theirs, other in channel.all("folder"))

@@ -2,13 +2,15 @@
 
 import resource
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
+_LEFT_OVER_BYTES = 512 << 20  # workspaces of cuBLAS, and the scales of quantised weights
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,19 @@ class Device:
             torch.cuda.set_per_process_memory_fraction(min(1.0, gigabytes * 1e9 / total), self.place)
         elif self.kind == "mps":
             torch.mps.set_per_process_memory_fraction(min(1.0, gigabytes * 1e9 / torch.mps.recommended_max_memory()))
+
+    def release_memory(self, keeping: int) -> bool:
+        """Returns cached blocks, and resets the peak. False if much more than `keeping` bytes are still allocated."""
+        if self.kind == "cpu":
+            with suppress(OSError):  # only Linux can reset it
+                Path("/proc/self/clear_refs").write_text("5")
+            return True
+        if self.kind == "mps":
+            torch.mps.empty_cache()
+            return torch.mps.current_allocated_memory() <= keeping + _LEFT_OVER_BYTES
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.place)
+        return torch.cuda.memory_allocated(self.place) <= keeping + _LEFT_OVER_BYTES
 
     def peak_memory_gb(self) -> float:
         if self.kind == "cuda":

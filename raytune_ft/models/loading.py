@@ -7,6 +7,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from raytune_ft.core.errors import InputError, first_line
+from raytune_ft.models import kept_base
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base
 from raytune_ft.models.tokenizers import load_config
@@ -17,8 +18,9 @@ from raytune_ft.stage.origin import read_origin
 def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False, place: torch.device | None = None) -> Any:
     """The model in eval mode. `trainable` says that its adapter or, if it has none, its own weights will be trained."""
     if base := adapter_base(spec):
-        model = load_model(base, device, place=place)
+        model = (load_base if trainable else load_model)(base, device, place=place)
         return PeftModel.from_pretrained(model, spec.path, revision=spec.revision, is_trainable=trainable).eval()
+    kept_base.forget()
     dtype = weights_dtype(spec, device, trainable=trainable)
     config = load_config(spec)
     options: dict[str, Any] = {}
@@ -34,6 +36,11 @@ def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False, plac
             llm_int8_skip_modules=kept_exact(config),
         )
     return load_weights(AutoModelForCausalLM, spec, place or device.place, dtype, config=config, **options)
+
+
+def load_base(spec: ModelSpec, device: Device, *, place: torch.device | None = None) -> Any:
+    """The frozen model beneath an adapter that will be trained. A warm worker may have it from the stage before."""
+    return kept_base.loaded((spec, device, place), lambda: load_model(spec, device, place=place))
 
 
 def kept_exact(config: Any) -> list[str] | None:

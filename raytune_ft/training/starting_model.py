@@ -6,7 +6,7 @@ from typing import Any
 
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base, adapter_config
-from raytune_ft.models.loading import empty_model, load_model
+from raytune_ft.models.loading import empty_model, load_base, load_model
 from raytune_ft.models.lora import add_adapter, is_same_adapter
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.stage.base import StageTask
@@ -33,7 +33,7 @@ def _loaded(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Devic
             return model, base
         base = merged_start(stage, task, tokenizer, device)
     if stage.lora:
-        return add_adapter(load_model(base, device, place=place), stage.lora), base
+        return add_adapter(load_base(base, device, place=place), stage.lora), base
     base = base.model_copy(update={"quantize": None})
     model = load_model(base, device, trainable=True, place=place)
     if stage.freeze_embeddings:

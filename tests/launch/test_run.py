@@ -48,6 +48,14 @@ def losses(stage):
         return [json.loads(line)["loss"] for line in log]
 
 
+def workers_of(command):
+    found = set()
+    for process in command.processes():
+        with suppress(psutil.Error):
+            found |= {process.pid} if "RayTrainWorker" in " ".join(process.cmdline()) else set()
+    return found
+
+
 def is_loopback(address):
     found = ip_address(address.ip)
     return (getattr(found, "ipv4_mapped", None) or found).is_loopback
@@ -65,7 +73,10 @@ def test_a_job_runs_on_a_private_ray_and_a_second_run_does_nothing(tmp_path, tin
     (tmp_path / "hold-3").touch()
     (tmp_path / "die").touch()
     with Command(tmp_path, "run", job, "--out", "run") as command:
+        command.wait_until(lambda status: status["stages"]["warmup"].get("total_steps"))
+        first_workers = workers_of(command)
         command.wait_until(lambda status: status["stages"]["tune"]["steps"] == 3)
+        assert len(first_workers) == 1 and workers_of(command) == first_workers  # it stayed warm
         titles, sockets = {}, []
         for process in command.processes():
             with suppress(psutil.Error):
@@ -78,7 +89,6 @@ def test_a_job_runs_on_a_private_ray_and_a_second_run_does_nothing(tmp_path, tin
     assert [(stage["state"], stage["steps"]) for stage in live.values()] == [("done", 2), ("running", 3)]
     assert sockets
     assert all(is_loopback(end) for socket in sockets for end in (socket.laddr, socket.raddr) if end)
-    assert any("RayTrainWorker" in title for title in titles.values())
     assert not any("dashboard.py" in title for title in titles.values())  # it would ask for cloud metadata
     scorer = json.loads((tmp_path / "scorer.json").read_text())
     assert titles[scorer["pid"]].startswith("ray::_Host")

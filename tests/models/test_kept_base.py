@@ -1,0 +1,59 @@
+"""A warm worker's base model: loaded once, and never carrying anything over from the stage before."""
+
+import gc
+import weakref
+
+import pytest
+
+from raytune_ft.models import kept_base, loading
+from raytune_ft.models.devices import Device
+from raytune_ft.stage.model_settings import ModelSpec
+from tests.jobs import logged, run_here, sums, write_job, write_rows
+
+CPU = Device("cpu")
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """A weak reference to each model that was read from its files."""
+    seen, load_weights = [], loading.load_weights
+
+    def noting(*arguments, **options):
+        seen.append(weakref.ref(model := load_weights(*arguments, **options)))
+        return model
+
+    monkeypatch.setattr(loading, "load_weights", noting)
+    return seen
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_stages_on_a_kept_base_train_as_on_a_fresh_one(tmp_path, tiny_llama, loads, quantize):
+    stage = {"kind": "sft", "data": write_rows(tmp_path / "rows.jsonl", sums(4)), "train": {"max_steps": 2}}
+    job = write_job(tmp_path, {"path": tiny_llama, "quantize": quantize}, {"first": stage, "second": stage})
+    with kept_base.keeping():
+        warm = run_here(job, out=tmp_path / "warm")
+        gc.collect()
+        assert [model() for model in loads] == [None]  # read once, and nothing holds on to a finished stage's model
+        assert kept_base.size() > 0
+    assert kept_base.size() == 0
+    cold = run_here(job, out=tmp_path / "cold")
+    assert len(loads) == 3
+    for name in ("loss", "grad_norm"):
+        assert logged(warm["second"], name) == logged(cold["second"], name)
+
+
+def test_weights_that_a_stage_changed_are_read_again(tiny_llama, loads):
+    spec = ModelSpec(path=tiny_llama)
+    with kept_base.keeping():
+        weight = loading.load_base(spec, CPU).model.layers[0].mlp.up_proj.weight
+        original = weight.detach().clone()
+        weight.data += 0.01  # as a merge does
+        assert loading.load_base(spec, CPU).model.layers[0].mlp.up_proj.weight.equal(original)
+    assert len(loads) == 2
+
+
+def test_loading_another_model_frees_the_kept_one(tiny_llama):
+    with kept_base.keeping():
+        loading.load_base(ModelSpec(path=tiny_llama), CPU)
+        loading.load_model(ModelSpec(path=tiny_llama), CPU, trainable=True)
+        assert kept_base.size() == 0
