@@ -76,7 +76,7 @@ class Environment(Protocol):
     - `expert`: the scripted policy that plays on when `env_return` looks ahead, if not the default one.
     - `stray(rng) -> str`: a valid but careless answer, which leads into the states that a learner meets.
     - `lazy_answers`: answers by name that need no skill, for the audit of rewards.
-    - `is_valid(answer) -> bool`: a static method, where that doesn't depend on the state.
+    - `is_valid(answer) -> bool`: a static method, or one of its `Options`, where that doesn't depend on the state.
     - `draw(axes, replays, colours)`: a picture of this world with those `Replay`s in it, with `snapshot()`,
       what it needs of the current state, and `caption(replay) -> str`.
     - `close()`.

@@ -1,5 +1,6 @@
 """The rewards that ask an environment: for an action's return, for its validity, and for the episode's score."""
 
+from collections.abc import Callable
 from random import Random
 from typing import ClassVar, Literal, Self
 
@@ -106,13 +107,17 @@ class ActionFormat(Reward):
         ]
 
     def check(self, row: Row, env: EnvSpec | None) -> None:
-        if env is not None and not hasattr(env.load(), "is_valid"):
+        if env is not None and not _stateless_check(env):
             check_state(row, env)
+
+
+def _stateless_check(env: EnvSpec) -> Callable[[str], bool] | None:
+    return getattr(env.checked, "is_valid", None) or getattr(env.load(), "is_valid", None)
 
 
 def _is_valid(answer: str, group: Group) -> bool:
     env = group.env or EnvSpec(use=default_environment())
-    if in_any_state := getattr(env.load(), "is_valid", None):
+    if in_any_state := _stateless_check(env):
         return bool(in_any_state(answer))
     with Episode.at(env, group.row["state"]) as episode:
         return bool(episode.step(answer).valid)

@@ -16,6 +16,19 @@ class Action(NamedTuple):
     vertical_thruster: float = 0.0
 
 
+# With `answers: words`, these are all that the rover can do.
+WORDS = {"left": Action(1.0, 0.5), "straight": Action(1.0), "right": Action(1.0, -0.5)}
+
+
+def parse_word(answer: str) -> Action | None:
+    return WORDS.get(answer.strip().removesuffix(".").lower())
+
+
+def write_word(action: Action) -> str:
+    """The one that steers most alike."""
+    return min(WORDS, key=lambda word: abs(WORDS[word].steering - action.steering))
+
+
 def parse_action(answer: str) -> Action | None:
     """The action in the first `<action>` tag, or None if it isn't a valid one."""
     inside, closed, _ = answer.partition("<action>")[2].partition("</action>")

@@ -2,11 +2,10 @@
 
 import math
 from random import Random
-from typing import ClassVar
 
 from raytune_ft import Replay, Turn
 from raytune_ft.recipes.rover import drivers, picture, prompt
-from raytune_ft.recipes.rover.actions import Action, parse_action, write_action
+from raytune_ft.recipes.rover.actions import WORDS, Action, write_action
 from raytune_ft.recipes.rover.options import RoverOptions
 from raytune_ft.recipes.rover.remote import RemoteRover
 from raytune_ft.recipes.rover.simulator import ARRIVAL_RADIUS, ARRIVED, TOP_SPEED, Reading, Simulator, Vehicle
@@ -15,6 +14,12 @@ from raytune_ft.recipes.rover.world import TASKS, make_world
 _TURN_RATE = 0.66
 _COLLISION_STEPS = 2.0
 _BATTERY_STEPS = 38.0  # a burst of thrust on hard costs 1.5 of the 2 steps' way that it gives
+_LAZY_ANSWERS = {
+    "standing still": write_action(Action()),
+    "always braking": write_action(Action(brake=1)),
+    "straight on": write_action(Action(1.0)),
+    "always left": write_action(Action(1.0, 1.0)),
+}
 
 
 class Rover:
@@ -22,20 +27,11 @@ class Rover:
     tasks = tuple(TASKS)
     drivers = tuple(drivers.DRIVERS)
     expert = "best"
-    lazy_answers: ClassVar = {
-        "standing still": write_action(Action()),
-        "always braking": write_action(Action(brake=1)),
-        "straight on": write_action(Action(1.0)),
-        "always left": write_action(Action(1.0, 1.0)),
-    }
 
     def __init__(self, options: RoverOptions) -> None:
         self._options = options
         self.draw = None if options.url else picture.draw  # a server has its own worlds
-
-    @staticmethod
-    def is_valid(answer: str) -> bool:
-        return parse_action(answer) is not None
+        self.lazy_answers = {f"always {word}": word for word in WORDS} if options.answers == "words" else _LAZY_ANSWERS
 
     def reset(self, task: str, seed: int) -> Turn:
         remote = self._options.url is not None
@@ -45,14 +41,14 @@ class Rover:
 
     def step(self, answer: str) -> Turn:
         """Without a valid action the rover stands still for the step."""
-        action = parse_action(answer)
+        action = self._options.parse(answer)
         return self._turn(self._vehicle.move(action or Action()), valid=action is not None)
 
     def demonstrate(self, driver: str, rng: Random) -> str:
-        return write_action(drivers.DRIVERS[driver](self._reading, rng))
+        return self._options.write(drivers.DRIVERS[driver](self._reading, rng))
 
     def stray(self, rng: Random) -> str:
-        return write_action(drivers.stray(rng))
+        return self._options.write(drivers.stray(rng))
 
     def snapshot(self) -> picture.Moment | None:
         return picture.Moment.of(self._vehicle) if isinstance(self._vehicle, Simulator) else None
@@ -76,8 +72,11 @@ class Rover:
 
     def _prompt(self, reading: Reading) -> list[dict[str, str]]:
         options = self._options
-        system = prompt.SYSTEM if options.system_prompt is None else options.system_prompt
-        template = options.user_prompt or prompt.USER + prompt.SUGGESTION * options.suggest_steering
+        system, template = prompt.SYSTEM, prompt.USER + prompt.SUGGESTION * options.suggest_steering
+        if options.answers == "words":
+            system, template = prompt.WORDS_SYSTEM, prompt.WORDS_USER
+        system = system if options.system_prompt is None else options.system_prompt
+        template = options.user_prompt or template
         user = {"role": "user", "content": template.format(**prompt.prompt_fields(reading))}
         return [{"role": "system", "content": system}, user] if system else [user]
 

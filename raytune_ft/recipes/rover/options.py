@@ -1,13 +1,14 @@
 """The rover's options in a job file."""
 
 from string import Formatter
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from raytune_ft import EnvOptions
 from raytune_ft.core.errors import did_you_mean
 from raytune_ft.envs.servers import server_url
+from raytune_ft.recipes.rover.actions import Action, parse_action, parse_word, write_action, write_word
 from raytune_ft.recipes.rover.prompt import prompt_fields
 from raytune_ft.recipes.rover.simulator import Simulator
 from raytune_ft.recipes.rover.world import make_world
@@ -16,6 +17,7 @@ from raytune_ft.recipes.rover.world import make_world
 class RoverOptions(EnvOptions):
     only_how_it_runs: ClassVar[set[str]] = {"timeout", "retries", "concurrency"}
 
+    answers: Literal["json", "words"] = "json"
     suggest_steering: bool = True
     system_prompt: str | None = None  # taken as it is; an empty one leaves the system message out
     user_prompt: str | None = None  # a format string over prompt_fields
@@ -46,6 +48,15 @@ class RoverOptions(EnvOptions):
         if not self.suggest_steering and {"steering", "exact_steering"} & set(_named_fields(self.user_prompt or "")):
             raise ValueError("suggest_steering is off, but user_prompt shows the suggested steering")
         return self
+
+    def parse(self, answer: str) -> Action | None:
+        return parse_word(answer) if self.answers == "words" else parse_action(answer)
+
+    def write(self, action: Action) -> str:
+        return write_word(action) if self.answers == "words" else write_action(action)
+
+    def is_valid(self, answer: str) -> bool:
+        return self.parse(answer) is not None
 
     def label(self) -> str | None:
         return self.url and f"the rover server at {self.url}"

@@ -32,6 +32,10 @@ Heading error: {heading_error:.2f} rad"""
 # Spelt as in the answer, so that a small model has only to copy what follows the same tokens.
 SUGGESTION = '\nSuggested "steering": {steering:.1f}'
 
+# For `answers: words`. Nothing here says which way to turn, so a policy has to learn that from its rewards.
+WORDS_SYSTEM = "Drive the rover to its target. Answer left, right or straight."
+WORDS_USER = "Target distance: {distance:.0f} m, heading error: {heading_error:.1f}"
+
 
 def suggested_steering(reading: Reading) -> float:
     return clip(2.5 * reading.heading_error, -1.0, 1.0)

@@ -2,7 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.recipes.rover.actions import RANGES, Action, parse_action, write_action
+from raytune_ft.rewards.base import Group
+from raytune_ft.rewards.env_return import ActionFormat
 
 
 def answer(thrust="1", steering="0", brake="0", vertical="0"):
@@ -40,3 +43,24 @@ def test_actions_are_written_briefly():
 def test_any_text_is_an_action_in_range_or_none(text):
     if action := parse_action(text):
         assert all(low <= value <= high for value, (low, high) in zip(action, RANGES.values(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("answer", "steering"),
+    [
+        ("left", 0.5),
+        (" Right.\n", -0.5),
+        ("straight", 0),
+        ("left or right", None),
+        ("", None),
+        (write_action(Action()), None),
+    ],
+)
+def test_with_answers_in_words_only_one_of_the_three_is_an_action(answer, steering):
+    env = EnvSpec(use="rover", answers="words")
+    assert env.checked.parse(answer) == (steering if steering is None else Action(1.0, steering))
+    assert ActionFormat().score(Group({}, [answer], env=env)) == [float(steering is not None)]
+
+
+def test_a_word_is_no_action_by_default():
+    assert ActionFormat().score(Group({}, ["left"], env=EnvSpec(use="rover"))) == [0]
