@@ -39,20 +39,22 @@ def score(
     from raytune_ft.data.sources import as_sources
     from raytune_ft.envs.settings import EnvSpec, default_environment
     from raytune_ft.rewards.service import Scorers, as_text, row_checker, score_groups
-    from raytune_ft.rewards.settings import RewardSpec
+    from raytune_ft.rewards.settings import RewardSpec, for_rows
 
     rewards = {name: parse_arguments(RewardSpec, "the reward", {"use": name}, options or ())}
     environment = None
     if env or settings or rewards[name].needs_env:
         environment = parse_arguments(EnvSpec, "--env", {"use": env or default_environment()}, settings or ())
     with _prints_to_stderr():
+        read = list(read_rows(as_sources(file)))
+        rewards = for_rows(rewards, (_without_answer(row.values) for row in read))
         check, rows = row_checker(rewards, environment), []
-        for row in read_rows(as_sources(file)):
+        for row in read:
             try:
                 if "completion" not in row.values:
                     raise InputError(f"there is no 'completion'; {did_you_mean('completion', row.values)}")
-                check(row.values)
-                rows.append((row.values, as_text(row.values["completion"]), _token_ids(row.values)))
+                check(_without_answer(row.values))
+                rows.append((_without_answer(row.values), as_text(row.values["completion"]), _token_ids(row.values)))
             except InputError as error:
                 raise InputError(f"{row.where}: {error}") from error
         if not rows:
@@ -140,5 +142,10 @@ def _token_ids(row: dict[str, Any]) -> list[int] | None:
     return ids
 
 
+def _without_answer(row: dict[str, Any]) -> dict[str, Any]:
+    """`completion` is what is scored, so no reward may take it for the reference. Its form stays."""
+    return row | {"completion": [] if isinstance(row.get("completion"), list) else ""}
+
+
 def _what_a_group_shares(row: dict[str, Any]) -> dict[str, Any]:
-    return row | {"completion": isinstance(row["completion"], str), "completion_ids": row.get("completion_ids") is None}
+    return row | {"completion_ids": row.get("completion_ids") is None}

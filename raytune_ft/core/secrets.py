@@ -15,7 +15,7 @@ Keys = tuple[str, ...]
 Change = Callable[[Any, Keys], Any]
 REFERENCE = re.compile(r"(?<!\$)\$\{env:([^{}\s]+)\}")
 _REFERENCE_OR_ESCAPE = re.compile(rf"\$(\$\{{env:)|{REFERENCE.pattern}")
-_FOR_AN_ENVIRONMENT = ("url", "arguments")  # of a built-in one, which hands them on
+_HANDED_ON = ("url", "api_key", "arguments")  # the options that a built-in hands to a server or to the user's code
 _NUMBER = "_AS_NUMBER"  # ends the name of a variable that took over a literal such as `password: 1234`
 
 
@@ -109,7 +109,7 @@ def _leads_to_option(value: Any, keys: Keys) -> bool:
         if not isinstance(value, dict):
             return False
         use = value.get("use", value.get("kind"))
-        is_for_user = isinstance(use, str) and (key in _FOR_AN_ENVIRONMENT or is_users(use))
+        is_for_user = isinstance(use, str) and (key in _HANDED_ON or is_users(use))
         if is_for_user and key not in ("use", "kind", "from"):
             return True
         value = value.get(key)

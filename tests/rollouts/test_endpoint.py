@@ -1,51 +1,27 @@
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 from raytune_ft.cli.main import app
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.rollouts.endpoint import EndpointSampler
+from raytune_ft.rollouts.endpoint import Endpoint, EndpointSampler, Reply
 from raytune_ft.rollouts.loop import answer
+from tests.rollouts.api import completion, scripted_api
+
+GO = [{"role": "user", "content": "go"}]
 
 
-def answers(url, prompts, **options):
-    return [each.answers[0] for each in answer(EndpointSampler(url, "rover", 7, **options), prompts)]
+def answers(url, prompts):
+    return [each.answers[0] for each in answer(EndpointSampler(url, "rover", 7), prompts)]
 
 
 @pytest.fixture
 def api(monkeypatch):
-    """It gives the replies in `script`, and after them echoes the last message."""
     monkeypatch.setenv("RAYTUNE_FT_ENDPOINT_KEY", "made-up-key")
     monkeypatch.setenv("OPENAI_API_KEY", "meant-for-openai")
-    state = SimpleNamespace(script=[], requests=[], over=threading.Event())
-
-    class Api(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            state.requests.append((self.path, self.headers["Authorization"], body))
-            echo = json.dumps({"choices": [{"message": body["messages"][-1]}]})
-            status, text = state.script.pop(0) if state.script else (200, echo)
-            if status == "silence":
-                state.over.wait()
-                return
-            self.send_response(status)
-            self.send_header("Location", f"{state.url}/elsewhere")
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Api) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        state.url = f"http://127.0.0.1:{server.server_port}"
+    with scripted_api() as state:
         yield state
-        state.over.set()
-        server.shutdown()
 
 
 @pytest.mark.parametrize("path", ["", "/v1/", "/v1/chat/completions"])
@@ -74,7 +50,7 @@ def test_openais_key_goes_to_no_other_server(api, monkeypatch):
     ],
 )
 def test_each_server_is_given_the_key_that_is_meant_for_it(api, url, key):
-    assert EndpointSampler(url, "rover", 7)._key == key  # nothing is sent
+    assert Endpoint(url, "rover")._key == key  # nothing is sent
 
 
 @pytest.mark.parametrize("url", ["http://models.example", "http://localhost.example", "http://api.openai.com/v1"])
@@ -82,7 +58,7 @@ def test_no_key_crosses_the_network_in_plain_http(api, monkeypatch, url):
     with pytest.raises(InputError, match="plain HTTP would show it"):
         EndpointSampler(url, "rover", 7)
     monkeypatch.delenv("OPENAI_API_KEY" if "openai" in url else "RAYTUNE_FT_ENDPOINT_KEY")
-    assert EndpointSampler(url, "rover", 7)._key == ""
+    assert Endpoint(url, "rover")._key == ""
 
 
 def test_a_key_that_no_header_can_hold_is_not_echoed(api, monkeypatch):
@@ -93,10 +69,10 @@ def test_a_key_that_no_header_can_hold_is_not_echoed(api, monkeypatch):
 
 def test_passing_trouble_is_retried_but_not_for_ever(api):
     api.script += [(429, ""), (503, "")]
-    assert answers(api.url, ["go"], retries=2, backoff=0) == ["go"]
+    assert Endpoint(api.url, "rover", retries=2).complete(GO, 7) == [Reply("go")]
     api.script += [("silence", "")] * 2
     with pytest.raises(RunError, match=r"no answer in 2 tries \(timed out\)"):
-        answers(api.url, ["go"], timeout=0.1, retries=1, backoff=0)
+        Endpoint(api.url, "rover", timeout=0.1, retries=1).complete(GO, 7)
 
 
 @pytest.mark.parametrize(
@@ -128,3 +104,43 @@ def test_eval_drives_the_rover_through_an_endpoint(api):
     result = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
     assert result["answers"] == len(api.requests) == 15  # three tasks: two actions, then three answers that hold none
     assert result["valid"] == 0.4
+
+
+def test_nothing_else_that_is_meant_for_openai_goes_to_another_server(api, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "meant-for-openai")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: meant-for-openai\nAuthorization: meant-for-openai")
+    answers(api.url, ["go"])
+    assert "meant-for-openai" not in str(api.headers)
+    assert api.requests[0][1] == "Bearer made-up-key"
+
+
+def test_no_proxy_sees_what_goes_to_this_machine(api, monkeypatch):
+    with scripted_api() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert answers(api.url, ["go \ud83d"]) == ["go \ud83d"]
+    assert proxy.requests == []
+
+
+def test_a_reasoning_models_rules_are_learned_once(api, caplog):
+    for name, said in [("max_tokens", "Unsupported parameter"), ("temperature", "This model does not support 0")]:
+        api.script.append((400, json.dumps({"error": {"message": said, "param": name}})))
+    endpoint = Endpoint(api.url, "thinker")
+    assert endpoint.complete(GO, 7) == endpoint.complete(GO, 7) == [Reply("go")]
+    adapted = {"model": "thinker", "messages": GO, "max_completion_tokens": 7}
+    assert [body for _, _, body in api.requests[2:]] == [adapted, adapted]
+    assert "takes no temperature of 0" in caplog.text
+
+    api.script.append((400, json.dumps({"error": {"message": "at most 2", "param": "temperature"}})))
+    with pytest.raises(InputError, match="at most 2"):
+        Endpoint(api.url, "thinker").complete(GO, 7, temperature=3)
+
+
+def test_n_replies_come_even_from_a_server_that_gives_one_at_a_time(api):
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    api.script += [(200, completion(None, tool_calls=[call])), (200, completion("so", finish_reason="length"))]
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    replies = Endpoint(api.url, "rover").complete(GO, 7, temperature=0.8, n=3, tools=tools, seed=5)
+    assert replies == [Reply("", [call]), Reply("so", cut_off=True), Reply("go")]
+    asked = [(body.get("n"), body["seed"], body["temperature"], body["tools"]) for _, _, body in api.requests]
+    assert asked == [(3, 5, 0.8, tools), (2, 6, 0.8, tools), (None, 7, 0.8, tools)]
