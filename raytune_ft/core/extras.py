@@ -14,6 +14,8 @@ EXTRAS: dict[str, tuple[str, tuple[str, ...]]] = {
     "mlflow": ("mlflow", ("mlflow-skinny>=3.18,<4",)),
     "gymnasium": ("gymnasium", ("gymnasium>=1.4,<2",)),
     "openenv": ("openenv", ("openenv>=0.10,<0.11",)),
+    "benchmarks": ("lm_eval", ("lm-eval>=0.4.13,<0.5",)),
+    "mcp": ("mcp", ("mcp>=1.30,<2",)),
     "liger": ("liger_kernel", ("liger-kernel>=0.8.2",)),
     "vllm": ("vllm", ("vllm>=0.23,<0.36",)),
 }

@@ -16,7 +16,7 @@ from raytune_ft.core.credentials import is_encrypted_or_local, is_loopback
 from raytune_ft.core.errors import InputError, RunError, first_line
 from raytune_ft.core.threads import map_at_once
 from raytune_ft.envs.interface import Messages
-from raytune_ft.rollouts.trajectory import Trajectory, as_messages
+from raytune_ft.rollouts.trajectory import Completion, Trajectory, as_messages
 
 logger = logging.getLogger(__name__)
 
@@ -135,15 +135,15 @@ class EndpointSampler:
         self._endpoint, self._max_new_tokens = Endpoint(url, model), max_new_tokens
         self._temperature, self._top_p = temperature, top_p
 
-    def __call__(self, waiting: Sequence[Trajectory]) -> list[str]:
+    def __call__(self, waiting: Sequence[Trajectory]) -> list[Completion]:
         return map_at_once(self._answer, waiting, _CONCURRENCY, finish_started=False)
 
-    def _answer(self, trajectory: Trajectory) -> str:
+    def _answer(self, trajectory: Trajectory) -> Completion:
         messages = as_messages(trajectory.prompt)
         [reply] = self._endpoint.complete(
-            messages, self._max_new_tokens, temperature=self._temperature, top_p=self._top_p
+            messages, self._max_new_tokens, temperature=self._temperature, top_p=self._top_p, tools=trajectory.tools
         )
-        return reply.text
+        return Completion(reply.text, cut_off=reply.cut_off, tool_calls=reply.tool_calls)
 
 
 def _refused_parameter(error: openai.APIStatusError, sent: dict[str, Any]) -> str | None:
