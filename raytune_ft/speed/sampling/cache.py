@@ -44,11 +44,27 @@ class PrefixCache:
             slots.append(self._add(slots[-1], token) if slot is None else slot)
         return np.concatenate([path, np.array(slots[1:], dtype=np.int64)])
 
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def reserve(self, nodes: int) -> None:
+        """Makes room for that many in all, so that the stores keep their shape until then."""
+        while len(self.tokens) < nodes:
+            self._grow()
+
+    def marks(self, paths: Iterable[Path], earlier: np.ndarray | None = None) -> np.ndarray:
+        """For each slot, whether it is on one of `paths` or was marked `earlier`."""
+        marks = np.zeros_like(self._used)
+        if earlier is not None:
+            marks[: len(earlier)] = earlier
+        for path in paths:
+            marks[path] = True
+        return marks
+
     def retain(self, paths: Iterable[Path]) -> None:
         """Frees every node that is on none of `paths`."""
-        kept = np.zeros_like(self._used)
-        for path in paths:
-            kept[path] = True
+        kept = self.marks(paths)
         dropped = np.flatnonzero(self._used & ~kept)
         if len(dropped):
             for edge in zip(self._parents[dropped].tolist(), self.tokens[dropped].tolist(), strict=True):

@@ -1,106 +1,150 @@
-"""Speculative decoding: draft tokens, verify those of all rows in one pass, and accept what the model agrees with."""
+"""Continuous batching with speculative decoding: each step admits waiting requests, drafts tokens, and verifies them."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from raytune_ft.core.errors import RunError
+import torch
+
 from raytune_ft.speed.sampling.cache import ROOT, Path
-from raytune_ft.speed.sampling.choice import NOT_A_NUMBER, Chooser, Draw
+from raytune_ft.speed.sampling.choice import choose, to_device
 from raytune_ft.speed.sampling.forward import TreeModel
-from raytune_ft.speed.sampling.options import Options
+from raytune_ft.speed.sampling.requests import Request
 from raytune_ft.speed.sampling.speculative import Drafter, as_text
 
 _LONGEST_DRAFT = 64
+_LEAST_KEPT = 8
 
 
 @dataclass
 class _Row:
-    index: int
+    request: Request
     text: str
     """The prompt and the answer so far, as the drafter reads them."""
-    path: Path = field(default_factory=lambda: ROOT)
-    answer: list[int] = field(default_factory=list)
+    path: Path
     draft: list[int] = field(default_factory=list)
-    done: bool = False
 
 
 class Decoding:
-    """One batch, from prompts to answers."""
+    """The running batch. It has at most `rows` rows, which can come to at most `room` distinct tokens."""
 
-    def __init__(
-        self,
-        tree: TreeModel,
-        drafter: Drafter,
-        prompts: Sequence[Sequence[int]],
-        options: Options,
-        eos: Collection[int],
-    ) -> None:
-        self._tree, self._drafter, self._options, self._eos = tree, drafter, options, eos
-        self._rows = [_Row(index, as_text(prompt), tree.cache.find(prompt)) for index, prompt in enumerate(prompts)]
-        self._chooser = Chooser(options, len(prompts), tree.device)
-        step_floats = len(prompts) * tree.model.config.get_text_config().vocab_size
-        self._steps_ahead = max(1, tree.costs.scratch_floats // step_floats)
+    def __init__(self, tree: TreeModel, rows: int, room: int) -> None:
+        self.tree, self.drafter = tree, Drafter()
+        self._most_rows, self._room = rows, room
+        self.waiting: deque[Request] = deque()
+        self._rows: list[_Row] = []
+        # Finished rows stay in the cache, newest first, since a conversation's next turn starts with its last.
+        # There is a place for each request that was ever open at one time.
+        self._kept: list[Path] = []
+        self._most_kept = _LEAST_KEPT
 
-    def run(self) -> list[list[int]]:
-        active = self._rows
-        while active:
-            # Finished rows stay in the cache: the next prompts may start as they do.
-            self._tree.cache.retain(row.path for row in self._rows)
-            active = sorted(active, key=lambda row: row.text)  # rows that share most become neighbours
-            self._draft(active)
-            chosen = self._verify(active)
-            added = [self._accept(row, chosen) for row in active]
-            self._drafter.learn([(row.text, count) for row, count in zip(active, added, strict=True)])
-            active = [row for row in active if not row.done]
-        self._chooser.finish(max(len(row.answer) for row in self._rows))
-        return [row.answer for row in self._rows]
+    def __len__(self) -> int:
+        return len(self._rows) + len(self.waiting)
+
+    def drop(self, request: Request) -> None:
+        if request in self.waiting:
+            self.waiting.remove(request)
+        self._rows = [row for row in self._rows if row.request is not request]
+
+    def clear(self) -> None:
+        self._rows, self.waiting = [], deque()
+
+    def forget(self) -> None:
+        """Drops all that was computed from the weights. Running requests are admitted again."""
+        self.waiting.extendleft(row.request for row in self._rows)
+        self._rows, self._kept = [], []
+        self.tree.forget()
+
+    def step(self) -> list[Request]:
+        if self.waiting and len(self._rows) < self._most_rows:
+            self._admit()
+        rows = sorted(self._rows, key=lambda row: row.text)  # rows that share most become neighbours
+        self._draft(rows)
+        if self.tree.cache.free < sum(len(row.draft) + 1 for row in rows):
+            self.tree.cache.retain([*self._kept, *(row.path for row in rows)])
+        chosen = self._verify(rows)
+        self.drafter.learn([self._accept(row, chosen) for row in rows])
+        self._kept[:0] = [row.path for row in rows if row.request.done]
+        self._rows = [row for row in rows if not row.request.done]
+        return [row.request for row in rows]
+
+    def next_logits(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
+        """The logits after each sequence. The cache keeps them for the next call, which may extend them."""
+        cache = self.tree.cache
+        paths = [cache.extend(ROOT, sequence) for sequence in sequences]
+        self._kept = paths
+        cache.retain([*paths, *(row.path for row in self._rows)])
+        ordered = [paths[place] for place in sorted(range(len(paths)), key=lambda place: list(sequences[place]))]
+        slots, logits = zip(*self.tree.logits(ordered, [1] * len(paths)), strict=True)
+        places = {slot: place for place, slot in enumerate(slot for some in slots for slot in some)}
+        return torch.cat(logits)[to_device([places[path[-1]] for path in paths], self.tree.device)]
+
+    def _admit(self) -> None:
+        """Fills the free rows, keeps the finished ones that there is room for, and reserves the batch's cache."""
+        cache = self.tree.cache
+        self._most_kept = max(self._most_kept, len(self))
+        held = cache.marks(row.path for row in self._rows)
+        needed = int(held.sum()) + sum(row.request.longest - len(row.path) for row in self._rows)
+        while self.waiting:
+            request = self.waiting[0]
+            tokens = request.prompt + request.ids
+            more = request.longest - int(held[cache.find(tokens)].sum())
+            full = len(self._rows) >= self._most_rows or needed + more > self._room
+            if self._rows and full and request.noise is None:  # rows that share their noise must start together
+                break
+            self._rows.append(_Row(self.waiting.popleft(), as_text(tokens), cache.extend(ROOT, tokens)))
+            held, needed = cache.marks([self._rows[-1].path], held), needed + more
+        kept = []
+        for path in self._kept:
+            more = len(path) - int(held[path].sum())
+            if more and needed + more <= self._room and len(kept) < self._most_kept:
+                kept.append(path)
+                held[path], needed = True, needed + more
+        self._kept = kept
+        cache.retain([*kept, *(row.path for row in self._rows)])
+        cache.reserve(needed)
 
     def _draft(self, rows: list[_Row]) -> None:
-        slowest = min(len(row.answer) for row in rows)
-        self._chooser.passed(slowest)
-        drafts: dict[tuple[str, int], list[int]] = {(row.text, len(row.answer)): [] for row in rows}
-        for text, step in drafts:
+        costs = self.tree.costs
+        slowest = min(len(row.request.ids) for row in rows)
+        alike = defaultdict(list)
+        for row in rows:
+            alike[row.text, len(row.request.ids), row.request.options, row.request.noise].append(row)
+        for (text, step, options, noise), same in alike.items():
             # A drafted token costs one token. If it is right it saves that token, and perhaps its row's share of a
             # pass: the passes go on until the last row is done, and a row that is ahead is less likely to be that one.
-            saving = 1 + self._tree.costs.pass_overhead / len(drafts) / (2 + step - slowest)
-            # Noise is kept from the slowest row's step on, so no row may run too far ahead of it.
-            end = min(self._options.max_new_tokens, (step if self._options.greedy else slowest) + self._steps_ahead)
-            for token in self._drafter.draft(text, min(end - step - 1, _LONGEST_DRAFT), 1 / saving):
-                if token in self._eos:
-                    break
-                drafts[text, step].append(token)
-        for row in rows:
-            row.draft = drafts[row.text, len(row.answer)]
+            saving = 1 + costs.pass_overhead / len(alike) / (2 + step - slowest)
+            # A step's logits take room, and so does shared noise, which is kept from the slowest row's step on.
+            ahead = max(1, costs.scratch_floats // ((noise.rows if noise else len(rows)) * self.tree.vocabulary))
+            end = min(options.max_new_tokens, (slowest if noise else step) + ahead)
+            draft = self.drafter.draft(text, min(end - step - 1, _LONGEST_DRAFT), 1 / saving)
+            stop = next((at for at, token in enumerate(draft) if token in same[0].request.stop_ids), None)
+            for row in same:
+                row.draft = draft[:stop]
+            if noise:
+                noise.passed(slowest)
 
-    def _verify(self, rows: list[_Row]) -> dict[tuple[int, int], int]:
-        """The token that each (row, step) gets if the row's draft is right up to that step."""
+    def _verify(self, rows: list[_Row]) -> dict[tuple[Request, int], int]:
+        """The token that each request gets at each place in its draft, if the draft is right up to there."""
         askers = defaultdict(list)
         for row in rows:
-            row.path = self._tree.cache.extend(row.path, [*map(ord, row.text[len(row.path) :]), *row.draft])
-            for step, slot in enumerate(row.path[len(row.text) - 1 :].tolist(), start=len(row.answer)):
-                askers[slot].append((row.index, step))
-        chosen = {}
-        for slots, logits in self._tree.logits([row.path for row in rows], [len(row.draft) + 1 for row in rows]):
-            draws = [Draw(row, step, source) for source, slot in enumerate(slots) for row, step in askers[slot]]
-            for draw, token in zip(draws, self._chooser.choose(logits, draws), strict=True):
-                chosen[draw.row, draw.step] = token
-        return chosen
+            row.path = self.tree.cache.extend(row.path, [*map(ord, row.text[len(row.path) :]), *row.draft])
+            for ahead, slot in enumerate(row.path[len(row.text) - 1 :].tolist()):
+                askers[slot].append((row.request, ahead))
+        asked, tokens = [], []
+        for slots, logits in self.tree.logits([row.path for row in rows], [len(row.draft) + 1 for row in rows]):
+            draws = [request.draw(source, ahead) for source, slot in enumerate(slots) for request, ahead in askers[slot]]
+            asked += [asker for slot in slots for asker in askers[slot]]
+            tokens.append(choose(logits, draws))
+        return dict(zip(asked, torch.cat(tokens).tolist(), strict=True))  # the step's one wait for the device
 
-    def _accept(self, row: _Row, chosen: dict[tuple[int, int], int]) -> int:
-        """Adds the chosen tokens up to the first that differs from the draft, and says how many they are."""
-        before = len(row.answer)
-        for drafted in [*row.draft, None]:
-            token = chosen[row.index, len(row.answer)]
-            if token == NOT_A_NUMBER:
-                raise RunError(
-                    "the model's logits are NaN, so it can't generate. "
-                    "If it was being trained, lower the learning rate; if it runs in fp16, try bf16 or fp32."
-                )
-            row.answer.append(token)
-            if token != drafted:
+    def _accept(self, row: _Row, chosen: dict[tuple[Request, int], int]) -> tuple[str, int]:
+        """Adds the chosen tokens up to the first that differs from the draft. Gives the text, and how much is new."""
+        request, before = row.request, len(row.request.ids)
+        for ahead, drafted in enumerate([*row.draft, None]):
+            request.add(chosen[request, ahead])
+            if request.ids[-1] != drafted:
                 break
-        row.text += as_text(row.answer[before:])
+        row.text += as_text(request.ids[before:])
         row.path = row.path[: len(row.text) - 1]
-        row.done = token in self._eos or len(row.answer) == self._options.max_new_tokens
-        return len(row.answer) - before
+        return row.text, len(request.ids) - before

@@ -18,6 +18,7 @@ class TreeModel:
     def __init__(self, model: Any) -> None:
         self.model = causal_lm(model)
         self.device: torch.device = self.model.device
+        self.vocabulary: int = self.model.config.get_text_config().vocab_size
         self.costs = costs_of(self.device)
         self.cache = PrefixCache()
         self.folder = Folder(self.model)

@@ -1,30 +1,36 @@
 """The sampler: completions for token ids, by the fast path where it is exact and by `generate` elsewhere."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.speed import checks
+from raytune_ft.speed.sampling import plain
+from raytune_ft.speed.sampling.beams import Answer, beam_search
 from raytune_ft.speed.sampling.cache import ROOT
+from raytune_ft.speed.sampling.choice import SharedNoise
 from raytune_ft.speed.sampling.decoding import Decoding
 from raytune_ft.speed.sampling.forward import TreeModel
 from raytune_ft.speed.sampling.options import Options
+from raytune_ft.speed.sampling.requests import Request, check_prompt
 from raytune_ft.speed.sampling.speculative import Drafter
-from raytune_ft.speed.sampling.switches import evaluating, replaced, seeded
+from raytune_ft.speed.sampling.switches import evaluating
 
 _BATCH_ROWS = 64
 _BATCH_CACHE_BYTES = 2**30
 _SHARE_OF_GPU = 1 / 8
+_PLAIN_STEP_TOKENS = 16
+_LEAST_BEAMS = 16
 
 
 class Generator:
     """Keep one for as long as the model lives: it carries shared prefixes and earlier answers from call to call.
 
-    `enabled` says whether the fast path is in use, and `reason` why not.
+    `enabled` says whether the fast path is in use, and `reason` why not. Call it from one thread at a time.
     """
 
     def __init__(self, model: Any, eos_token_ids: Sequence[int], pad_token_id: int, fast: bool = True) -> None:
@@ -32,63 +38,158 @@ class Generator:
         self.reason = _fallback_reason(model) if fast else "the fast path is turned off"
         self.enabled = self.reason is None
         self.tree = TreeModel(model)
-        self._drafter = Drafter()
+        self._room = _cache_tokens(model)
+        self._decoding = Decoding(self.tree, _BATCH_ROWS, self._room)
+        self._plain: list[Request] = []
+        self._modules = list(model.modules())
         self._weights: list[object] = []
 
     def weights_changed(self) -> None:
         """Drops, and frees, all that was computed from the weights. The drafter keeps its earlier answers.
 
-        Ordinary in-place updates and a switch of adapter are noticed without it. Fused optimizers, and writes
-        through `.data`, are not.
+        Ordinary in-place updates and a switch of adapter are noticed without it, if no request is open. Fused
+        optimizers, and writes through `.data`, are not.
         """
-        self.tree.forget()
+        self._decoding.forget()
 
     def generate(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, seeds: Sequence[int] | None = None, **sampling: Any
+    ) -> list[list[int]]:
+        """Each prompt's completion, with its EOS if it got that far. `sampling` is the rest of `Options`.
+
+        A sampled completion depends on its prompt and its seed alone. The default seeds are the prompts' places.
+        """
+        options = Options(max_new_tokens, **sampling)
+        rows = zip(prompts, range(len(prompts)) if seeds is None else seeds, strict=True)
+        requests = [Request(list(prompt), options, self.eos_token_ids, seed) for prompt, seed in rows]
+        self._finish(requests, _BATCH_ROWS)
+        return [request.ids for request in requests]
+
+    def generate_batch(
         self,
         prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        min_p: float | None = None,
-        seed: int | None = None,
+        options: Options,
+        on_done: Callable[[int, list[int]], object] | None = None,
     ) -> list[list[int]]:
-        """Each prompt's completion, with its EOS if it got that far. Temperature 0 is greedy.
+        """What the model's `generate` gives for one batch from torch's random state, which is left as it leaves it.
 
-        Without a seed, sampling draws from torch's random state as `generate` would.
+        `on_done` gets each row's place and completion as soon as it ends.
         """
-        options = Options(max_new_tokens, temperature, top_p, top_k, min_p)
-        with seeded(self.model.device, seed):
-            return [row for batch in self._batches(prompts, options) for row in self.generate_batch(batch, options)]
+        noise = None if options.greedy else SharedNoise(len(prompts), self.model.device)
+        requests = [Request(list(ids), options, self.eos_token_ids, row, noise) for row, ids in enumerate(prompts)]
+        self._finish(requests, len(requests), on_done)
+        if noise:
+            noise.finish(max((len(request.ids) for request in requests), default=0))
+        return [request.ids for request in requests]
 
-    def generate_batch(self, prompts: Sequence[Sequence[int]], options: Options) -> list[list[int]]:
-        """As `generate`, with all the prompts in one batch however many they are."""
-        if not all(map(len, prompts)):
-            raise InputError("a prompt has no tokens, so there is nothing to continue")
-        width = max(map(len, prompts)) + options.max_new_tokens
-        with evaluating(self.model):
-            if not self.enabled or width > (checks.widest_exact_batch(self.model.config.get_text_config()) or width):
-                return _generate_plainly(self.model, prompts, options, self.eos_token_ids, self.pad_token_id)
-            if (weights := _fingerprint(self.model)) != self._weights:
-                self._weights = weights
-                self.weights_changed()
-            if torch.are_deterministic_algorithms_enabled():
-                # History decides the shapes of the passes, and shapes decide how kernels round.
-                self.tree, self._drafter = TreeModel(self.model), Drafter()
-            return Decoding(self.tree, self._drafter, prompts, options, self.eos_token_ids).run()
+    def top_answers(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        k: int,
+        key: Callable[[list[int]], Hashable] = tuple,
+        beams: int | None = None,
+    ) -> list[Answer]:
+        """The `k` likeliest answers that beam search finds. Those with the same `key` count as one."""
+        check_prompt(prompt)
+        if k < 1:
+            raise InputError(f"the number of top answers must be 1 or more, not {k}")
+        fast = self._is_fast(len(prompt) + Options(max_new_tokens).max_new_tokens)
 
-    def _batches(self, prompts: Sequence[Sequence[int]], options: Options) -> Iterator[list[Sequence[int]]]:
-        """Cut alike for both paths, because a row's random numbers depend on its batch."""
-        room = _cache_tokens(self.model)
-        batch: list[Sequence[int]] = []
-        for prompt in prompts:
-            longest = max(map(len, [*batch, prompt])) + options.max_new_tokens
-            if batch and (len(batch) == _BATCH_ROWS or (len(batch) + 1) * longest > room):
-                yield batch
-                batch = []
-            batch.append(prompt)
-        if batch:
-            yield batch
+        def next_logits(answers: list[list[int]]) -> torch.Tensor:
+            rows = [[*prompt, *answer] for answer in answers]
+            return self._decoding.next_logits(rows) if fast else plain.next_logits(self.model, rows, self.pad_token_id)
+
+        self._notice_changes()
+        with evaluating(self._modules):
+            width = beams or max(2 * k, _LEAST_BEAMS)
+            return beam_search(next_logits, self.eos_token_ids, max_new_tokens, k, width, key)
+
+    def submit(self, prompt: Sequence[int], options: Options, seed: int = 0) -> Request:
+        """Opens a request, which joins the batch at the next `step` that has room for it."""
+        request = Request(list(prompt), options, self.eos_token_ids, seed)
+        self._notice_changes()
+        self._queue([request])
+        return request
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._decoding or self._plain)
+
+    def step(self) -> list[Request]:
+        """Gives one or more tokens to each running request, and returns those. A failure drops all open requests."""
+        return self._step(to_the_end=False)
+
+    def cancel(self, request: Request) -> None:
+        self._decoding.drop(request)
+        self._plain = [other for other in self._plain if other is not request]
+        request.done = True
+
+    def _finish(
+        self, requests: list[Request], at_once: int, on_done: Callable[[int, list[int]], object] | None = None
+    ) -> None:
+        places, unopened = {request: place for place, request in enumerate(requests)}, iter(requests)
+        self._notice_changes()
+        try:
+            with evaluating(self._modules):
+                while places:
+                    free = max(0, at_once - len(self._decoding) - len(self._plain))
+                    self._queue(list(islice(unopened, free)))
+                    for request in self._step(to_the_end=True):
+                        if request.done and (place := places.pop(request, None)) is not None and on_done:
+                            on_done(place, request.ids)
+        finally:
+            for request in places:
+                self.cancel(request)
+
+    def _queue(self, requests: list[Request]) -> None:
+        fast = self._is_fast(max((request.longest for request in requests), default=0))
+        (self._decoding.waiting if fast else self._plain).extend(requests)
+
+    def _is_fast(self, width: int) -> bool:
+        return self.enabled and width <= (checks.widest_exact_batch(self.model.config.get_text_config()) or width)
+
+    def _notice_changes(self) -> None:
+        if self.busy or not self.enabled:
+            return
+        self._modules = list(self.model.modules())
+        if (weights := _fingerprint(self.model)) != self._weights:
+            self._weights = weights
+            self.weights_changed()
+        if torch.are_deterministic_algorithms_enabled():
+            # History decides the shapes of the passes, and shapes decide how kernels round.
+            self.weights_changed()
+            self._decoding.drafter = Drafter()
+
+    def _step(self, to_the_end: bool) -> list[Request]:
+        try:
+            with evaluating(self._modules):
+                advanced = self._decoding.step() if self._decoding else []
+                return advanced + self._step_plainly(to_the_end) if self._plain else advanced
+        except BaseException:
+            self._decoding.clear()
+            self._plain = []
+            raise
+
+    def _step_plainly(self, to_the_end: bool) -> list[Request]:
+        """`generate` keeps no cache between calls, so each step reads its rows anew, and doubles their answers."""
+        batch = _plain_batch(self._plain, self._room)
+        steps = sys.maxsize if to_the_end else max(_PLAIN_STEP_TOKENS, min(len(request.ids) for request in batch))
+        plain.advance(self.model, batch, self.pad_token_id, steps)
+        self._plain = [request for request in self._plain if not request.done]
+        return batch
+
+
+def _plain_batch(requests: Iterable[Request], room: int) -> list[Request]:
+    """The first requests, as many as fit with their padding. Those that share their noise stay together."""
+    batch: list[Request] = []
+    longest = 0
+    for request in requests:
+        longest = max(longest, request.longest)
+        if batch and request.noise is None and (len(batch) >= _BATCH_ROWS or (len(batch) + 1) * longest > room):
+            break
+        batch.append(request)
+    return batch
 
 
 def _cache_tokens(model: Any) -> int:
@@ -141,28 +242,3 @@ def _self_check(tree: TreeModel) -> str | None:
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     output = tree.model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False)
     return checks.disagreement(tree.model, fast, output.logits[mask.bool()])
-
-
-def _generate_plainly(
-    model: Any, prompts: Sequence[Sequence[int]], options: Options, eos_token_ids: Sequence[int], pad_token_id: int
-) -> list[list[int]]:
-    """The plain path: one left-padded batch through the model's own `generate`."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[pad_token_id] * (width - len(prompt)) + list(prompt) for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    settings: dict[str, Any] = {"max_new_tokens": options.max_new_tokens}
-    if not options.greedy:
-        settings = asdict(options) | {"do_sample": True, "temperature": float(options.temperature)}
-    config = GenerationConfig(
-        **settings, eos_token_id=list(eos_token_ids) or None, pad_token_id=pad_token_id, disable_compile=True
-    )
-    # `generate` fills whatever is unset from the model's own config, a repetition penalty for one.
-    with replaced([(owner, "generation_config", GenerationConfig()) for owner in {model, checks.causal_lm(model)}]):
-        output = model.generate(
-            input_ids=ids.to(model.device), attention_mask=mask.to(model.device), generation_config=config
-        )
-    return [_up_to_eos(row, eos_token_ids) for row in output[:, width:].tolist()]
-
-
-def _up_to_eos(tokens: list[int], eos_token_ids: Sequence[int]) -> list[int]:
-    return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in eos_token_ids), len(tokens))]

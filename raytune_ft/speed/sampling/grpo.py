@@ -10,6 +10,7 @@ from raytune_ft.speed.checks import causal_lm
 from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.speed.sampling.options import Options
 
+_GENERATOR = "raytune_ft_generator"
 _SERVED = {"max_new_tokens", "do_sample", "temperature", "top_p", "top_k", "min_p", "eos_token_id"}
 _WITHOUT_EFFECT = {
     "bos_token_id",
@@ -42,21 +43,35 @@ def install(trainer: Any) -> str | None:
         if reason := _why_not_these_settings(settings):
             raise RunError(f"{reason}, and was set after the fast sampler was installed. Set it before.")
         generator.eos_token_ids = trainer.eos_token_ids
-        options = Options(
-            settings.max_new_tokens,
-            settings.temperature if settings.do_sample else 0.0,
-            settings.top_p,
-            max(settings.top_k, 0),
-            settings.min_p,
-        )
-        return generator.generate_batch(prompt_ids, options), None, None
+        return generator.generate_batch(prompt_ids, _options(settings)), None, None
 
+    setattr(trainer, _GENERATOR, generator)
     if trainer.rollout_func:  # it asks for one turn after another, and they share their prefixes
         trainer._generate_single_turn = generate_single_turn
         trainer.rollout_func = _then_forgetting(trainer.rollout_func, generator)
     else:
         trainer._generate_single_turn = _then_forgetting(generate_single_turn, generator)
     return None
+
+
+def sampler_of(trainer: Any) -> tuple[Generator, Options] | None:
+    """For a rollout function that samples step by step, on the fast path if that is installed.
+
+    None where the trainer's own way of sampling, or one of its settings, has to be used.
+    """
+    generator = getattr(trainer, _GENERATOR, None)
+    if generator is None and _why_not_this_trainer(trainer):
+        return None
+    if _why_not_these_settings(settings := _settings(trainer)):
+        return None
+    generator = generator or Generator(trainer.model, [], trainer.generation_config.pad_token_id, fast=False)
+    generator.eos_token_ids = trainer.eos_token_ids
+    return generator, _options(settings)
+
+
+def _options(settings: Any) -> Options:
+    temperature = settings.temperature if settings.do_sample else 0.0
+    return Options(settings.max_new_tokens, temperature, settings.top_p, max(settings.top_k, 0), settings.min_p)
 
 
 def _then_forgetting(sample: Callable[..., Any], generator: Generator) -> Callable[..., Any]:

@@ -26,4 +26,4 @@ class Options:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature == 0
+        return self.temperature < 1e-6  # dividing by less could overflow the logits

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.speed.sampling import blocks, folding
 from raytune_ft.speed.sampling.generator import Generator
+from raytune_ft.speed.sampling.options import Options
 from raytune_ft.speed.sharing import share_prefixes
 from tests.speed.sampling.models import EOS, lively, reference, related_prompts, with_lora
 
@@ -40,7 +41,9 @@ def test_greedy_and_sampled_answers_are_those_of_generate(family):
     for _ in range(3):  # later calls find the prefixes cached and have answers to draft from
         assert generator.generate(prompts, 12) == greedy
     torch.manual_seed(1)
-    assert generator.generate(prompts, 12, 0.6, seed=1) == reference(model, prompts, 12, temperature=0.6)
+    sampled = reference(model, prompts, 12, temperature=0.6)
+    torch.manual_seed(1)
+    assert generator.generate_batch(prompts, Options(12, 0.6)) == sampled
 
 
 @pytest.mark.parametrize("use_fast", [True, False])
@@ -61,7 +64,7 @@ def test_sampling_uses_the_random_stream_as_generate_does(sampling, use_fast):
         torch.manual_seed(seed)
         expected = reference(model, prompts, 40, eos, **sampling), torch.rand(3).tolist()
         torch.manual_seed(seed)
-        assert (generator.generate(prompts, 40, **sampling), torch.rand(3).tolist()) == expected
+        assert (generator.generate_batch(prompts, Options(40, **sampling)), torch.rand(3).tolist()) == expected
 
 
 def test_starting_up_greedy_decoding_and_a_seed_leave_the_random_stream_alone():
@@ -69,7 +72,7 @@ def test_starting_up_greedy_decoding_and_a_seed_leave_the_random_stream_alone():
     before = torch.get_rng_state()
     generator = fast(model)
     generator.generate(related_prompts(), 3)
-    first, again, other = (generator.generate(related_prompts(), 6, 1.0, seed=seed) for seed in (3, 3, 4))
+    first, again, other = (generator.generate(related_prompts(), 6, [seed] * 6, temperature=1.0) for seed in (3, 3, 4))
     assert first == again != other
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -91,7 +94,6 @@ def test_each_distinct_token_is_run_once():
     assert generator.tree.tokens == 4 + 1
     generator.generate([[10, 11, 12, 20, 21]] * 8, 2)
     assert generator.tree.tokens == 5 + 2 + 1
-    assert len(generator.tree.cache) == 5 + 1
 
 
 def test_finished_rows_cost_nothing():
@@ -105,10 +107,10 @@ def test_finished_rows_cost_nothing():
 
 @pytest.mark.parametrize("use_fast", [True, False])
 def test_many_prompts_go_in_batches_and_keep_their_order(use_fast):
-    model, prompts = lively(), related_prompts(200)
+    model, prompts = lively(), related_prompts(300)
     generator = Generator(model, EOS, 0, fast=use_fast)
     assert generator.generate(prompts, 3) == reference(model, prompts, 3)
-    assert len(generator.tree.cache) < 8 * 12 + 12
+    assert len(generator.tree.cache) < 12 + 2 * 64 * 12
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,8 @@ def test_costs_change_no_token(prices):
     torch.manual_seed(0)
     expected = reference(model, prompts, 20, temperature=0.3)
     for _ in range(3):
-        assert generator.generate(prompts, 20, 0.3, seed=0) == expected
+        torch.manual_seed(0)
+        assert generator.generate_batch(prompts, Options(20, 0.3)) == expected
 
 
 @pytest.mark.parametrize("lora", [{}, {"use_rslora": True}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}])
@@ -181,6 +184,7 @@ def test_with_deterministic_algorithms_history_does_not_even_change_the_passes()
     torch.use_deterministic_algorithms(True)
     try:
         for _ in range(3):
+            generator.tree.passes = generator.tree.tokens = 0
             generator.generate(related_prompts(), 8)
             work.add((generator.tree.passes, generator.tree.tokens))
     finally:
@@ -206,9 +210,9 @@ def test_half_precision_passes_the_self_check_and_mostly_agrees():
 def test_cuda(dtype, least):
     model, prompts = with_lora(lively().to("cuda", dtype)).eval(), related_prompts(20)
     torch.manual_seed(0)
-    pairs = zip(
-        fast(model).generate(prompts, 4, 1.0, seed=0), reference(model, prompts, 4, temperature=1.0), strict=True
-    )
+    expected = reference(model, prompts, 4, temperature=1.0)
+    torch.manual_seed(0)
+    pairs = zip(fast(model).generate_batch(prompts, Options(4, 1.0)), expected, strict=True)
     assert sum(ours == theirs for ours, theirs in pairs) >= least
 
 
@@ -267,7 +271,7 @@ def test_nan_logits_stop_the_run(temperature):
     generator = fast(model)
     model.lm_head.weight.data[7, 0] = torch.nan
     with pytest.raises(RunError, match="NaN"):
-        generator.generate([[10, 11]], 4, temperature)
+        generator.generate([[10, 11]], 4, temperature=temperature)
 
 
 @pytest.mark.parametrize(

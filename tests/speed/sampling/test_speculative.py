@@ -40,7 +40,7 @@ def test_known_answers_take_few_passes():
 def test_unpredictable_answers_waste_next_to_nothing():
     generator, prompts = Generator(lively(), [], 0), [[token] for token in range(10, 18)]
     for seed in range(3):
-        generator.generate(prompts, 50, temperature=5.0, seed=seed)
+        generator.generate(prompts, 50, range(8 * seed, 8 * seed + 8), temperature=5.0)
     assert generator.tree.tokens <= 1.02 * 3 * 8 * 50
 
 
@@ -54,7 +54,7 @@ def test_whole_answers_keep_their_exact_probabilities_under_drafting():
 
     generator = Generator(model, [], 0)
     generator.tree.costs = replace(generator.tree.costs, pass_overhead=1000)
-    counts = Counter(map(tuple, generator.generate([prompt] * samples, 3, temperature, seed=0)))
+    counts = Counter(map(tuple, generator.generate([prompt] * samples, 3, temperature=temperature)))
     assert generator.tree.tokens > generator.tree.passes * 3  # it did draft
     observed = torch.tensor([float(counts[answer]) for answer in answers])
 
