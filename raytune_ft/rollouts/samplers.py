@@ -10,6 +10,7 @@ from typing import Any
 from raytune_ft.core.digests import digest_of
 from raytune_ft.models.tokenizers import stop_token_ids
 from raytune_ft.rollouts.trajectory import Completion, Trajectory
+from raytune_ft.speed.checks import causal_lm
 from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.speed.sampling.options import Options
 from raytune_ft.speed.sampling.requests import Request
@@ -20,6 +21,7 @@ class ModelSampler:
 
     Keep one for all turns of an evaluation, since it caches their shared prefix. Make a new one once weights change.
     `encode` turns a prompt into ids; the default is for prompts that are ids already.
+    An answer is cut off at `max_new_tokens`, or where the model's context ends.
 
     An answer's random draws depend on `seed`, its prompt and a seed of its own, and never on the batch. Its own seed
     is by default the number of times that this sampler has been given the prompt before.
@@ -43,7 +45,8 @@ class ModelSampler:
         self._encode, self._seed = encode, seed
         self.stop_ids = stop_token_ids(model, tokenizer)
         self._text = partial(answer_text, tokenizer, stop_ids=self.stop_ids)
-        self._generator = Generator(model, self.stop_ids, tokenizer.pad_token_id, fast=fast)
+        context = getattr(causal_lm(model).config.get_text_config(), "max_position_embeddings", None)
+        self._generator = Generator(model, self.stop_ids, tokenizer.pad_token_id, fast, context)
         self._times_seen: Counter[str] = Counter()
 
     def __call__(self, waiting: Sequence[Trajectory]) -> list[Completion]:
@@ -89,7 +92,7 @@ class ModelSampler:
         return Completion(self._text(request.ids), request.prompt, list(request.ids), cut_off=request.cut_off)
 
     def _finished(self, prompt: list[int], ids: list[int]) -> Completion:
-        return Completion(self._text(ids), prompt, ids, cut_off=ids[-1] not in self.stop_ids)
+        return Completion(self._text(ids), prompt, ids, cut_off=not ids or ids[-1] not in self.stop_ids)
 
     def _seed_for(self, prompt: list[int], own: int | None) -> int:
         digest = digest_of(prompt)

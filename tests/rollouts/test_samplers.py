@@ -37,3 +37,13 @@ def test_top_answers_have_distinct_texts_and_falling_probabilities(sampler):
         probabilities = [probability for _, probability in answers]
         assert len({completion.text for completion, _ in answers}) == 4
         assert probabilities == sorted(probabilities, reverse=True) and 0 < sum(probabilities) < 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])  # the second has no position beyond its context
+@pytest.mark.parametrize("fast", [True, False])
+def test_each_answer_ends_with_the_context(family, fast):
+    sampler = ModelSampler(lively(family, vocab_size=448, max_position_embeddings=10), tiny_tokenizer(), 6, fast=fast)
+    answers = sampler.complete([[7] * length for length in (2, 8, 10, 12)])
+    assert [(len(answer.ids), answer.cut_off) for answer in answers] == [(6, True), (2, True), (0, True), (0, True)]
+    request = sampler.submit([7] * 10)
+    assert sampler.busy and sampler.step() == [request] and request.cut_off

@@ -133,7 +133,9 @@ class Decoding:
                 askers[slot].append((row.request, ahead))
         asked, tokens = [], []
         for slots, logits in self.tree.logits([row.path for row in rows], [len(row.draft) + 1 for row in rows]):
-            draws = [request.draw(source, ahead) for source, slot in enumerate(slots) for request, ahead in askers[slot]]
+            draws = [
+                request.draw(source, ahead) for source, slot in enumerate(slots) for request, ahead in askers[slot]
+            ]
             asked += [asker for slot in slots for asker in askers[slot]]
             tokens.append(choose(logits, draws))
         return dict(zip(asked, torch.cat(tokens).tolist(), strict=True))  # the step's one wait for the device

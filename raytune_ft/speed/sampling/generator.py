@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -31,9 +32,13 @@ class Generator:
     """Keep one for as long as the model lives: it carries shared prefixes and earlier answers from call to call.
 
     `enabled` says whether the fast path is in use, and `reason` why not. Call it from one thread at a time.
+    With a `context`, an answer is cut off once it and its prompt have that many tokens.
     """
 
-    def __init__(self, model: Any, eos_token_ids: Sequence[int], pad_token_id: int, fast: bool = True) -> None:
+    def __init__(
+        self, model: Any, eos_token_ids: Sequence[int], pad_token_id: int, fast: bool = True, context: int | None = None
+    ) -> None:
+        self._context = context or sys.maxsize
         self.model, self.eos_token_ids, self.pad_token_id = model, list(eos_token_ids), pad_token_id
         self.reason = _fallback_reason(model) if fast else "the fast path is turned off"
         self.enabled = self.reason is None
@@ -41,6 +46,7 @@ class Generator:
         self._room = _cache_tokens(model)
         self._decoding = Decoding(self.tree, _BATCH_ROWS, self._room)
         self._plain: list[Request] = []
+        self._too_long: list[Request] = []
         self._modules = list(model.modules())
         self._weights: list[object] = []
 
@@ -94,7 +100,10 @@ class Generator:
         check_prompt(prompt)
         if k < 1:
             raise InputError(f"the number of top answers must be 1 or more, not {k}")
-        fast = self._is_fast(len(prompt) + Options(max_new_tokens).max_new_tokens)
+        max_new_tokens = min(Options(max_new_tokens).max_new_tokens, self._context - len(prompt))
+        if max_new_tokens < 1:
+            return [Answer([], 0.0)]
+        fast = self._is_fast(len(prompt) + max_new_tokens)
 
         def next_logits(answers: list[list[int]]) -> torch.Tensor:
             rows = [[*prompt, *answer] for answer in answers]
@@ -114,7 +123,7 @@ class Generator:
 
     @property
     def busy(self) -> bool:
-        return bool(self._decoding or self._plain)
+        return bool(self._decoding or self._plain or self._too_long)
 
     def step(self) -> list[Request]:
         """Gives one or more tokens to each running request, and returns those. A failure drops all open requests."""
@@ -144,7 +153,14 @@ class Generator:
 
     def _queue(self, requests: list[Request]) -> None:
         fast = self._is_fast(max((request.longest for request in requests), default=0))
-        (self._decoding.waiting if fast else self._plain).extend(requests)
+        for request in requests:
+            if (room := self._context - len(request.prompt)) < 1:
+                request.done = request.cut_off = True
+                self._too_long.append(request)  # the next step reports it, like any other that ends
+                continue
+            if room < request.options.max_new_tokens:
+                request.options = replace(request.options, max_new_tokens=room)
+            (self._decoding.waiting if fast else self._plain).append(request)
 
     def _is_fast(self, width: int) -> bool:
         return self.enabled and width <= (checks.widest_exact_batch(self.model.config.get_text_config()) or width)
@@ -162,12 +178,14 @@ class Generator:
             self._decoding.drafter = Drafter()
 
     def _step(self, to_the_end: bool) -> list[Request]:
+        advanced, self._too_long = self._too_long, []
         try:
             with evaluating(self._modules):
-                advanced = self._decoding.step() if self._decoding else []
+                advanced += self._decoding.step() if self._decoding else []
                 return advanced + self._step_plainly(to_the_end) if self._plain else advanced
         except BaseException:
             self._decoding.clear()
+            self._decoding.forget()  # a NaN in the cache would spread, even under a mask
             self._plain = []
             raise
 
@@ -175,7 +193,9 @@ class Generator:
         """`generate` keeps no cache between calls, so each step reads its rows anew, and doubles their answers."""
         batch = _plain_batch(self._plain, self._room)
         steps = sys.maxsize if to_the_end else max(_PLAIN_STEP_TOKENS, min(len(request.ids) for request in batch))
-        plain.advance(self.model, batch, self.pad_token_id, steps)
+        # `generate` goes on feeding a row that has ended, which must not pass the last position either.
+        room = self._context - max(len(request.prompt) + len(request.ids) for request in batch)
+        plain.advance(self.model, batch, self.pad_token_id, min(steps, room))
         self._plain = [request for request in self._plain if not request.done]
         return batch
 
