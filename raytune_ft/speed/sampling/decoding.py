@@ -1,4 +1,4 @@
-"""Continuous batching with speculative decoding: each step admits waiting requests, drafts tokens, and verifies them."""
+"""Continuous batching with speculative decoding: a step admits waiting requests, drafts tokens and verifies them."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence

@@ -1,9 +1,9 @@
-"""Makes a GRPOTrainer sample through the fast generator."""
+"""Makes a GRPOTrainer or a DistillationTrainer sample through the fast generator."""
 
 from collections.abc import Callable
 from typing import Any
 
-from trl import GRPOTrainer
+from trl import DistillationTrainer, GRPOTrainer
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.speed.checks import causal_lm
@@ -38,15 +38,16 @@ def install(trainer: Any) -> str | None:
     if not generator.enabled:
         return generator.reason
 
-    def generate_single_turn(prompt_ids: list[list[int]], *_: Any, **__: Any) -> tuple[list[list[int]], None, None]:
+    def generate_single_turn(prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
         settings = _settings(trainer)  # a callback may have changed them
         if reason := _why_not_these_settings(settings):
             raise RunError(f"{reason}, and was set after the fast sampler was installed. Set it before.")
         generator.eos_token_ids = trainer.eos_token_ids
-        return generator.generate_batch(prompt_ids, _options(settings)), None, None
+        completions = generator.generate_batch(prompt_ids, _options(settings))
+        return (completions, None, None) if isinstance(trainer, GRPOTrainer) else completions
 
     setattr(trainer, _GENERATOR, generator)
-    if trainer.rollout_func:  # it asks for one turn after another, and they share their prefixes
+    if getattr(trainer, "rollout_func", None):  # it asks for one turn after another, and they share their prefixes
         trainer._generate_single_turn = generate_single_turn
         trainer.rollout_func = _then_forgetting(trainer.rollout_func, generator)
     else:
@@ -87,15 +88,15 @@ def _then_forgetting(sample: Callable[..., Any], generator: Generator) -> Callab
 
 
 def _why_not_this_trainer(trainer: Any) -> str | None:
+    rollout_func = getattr(trainer, "rollout_func", None)
+    stock = (GRPOTrainer._generate_single_turn, DistillationTrainer._generate_single_turn)
     obstacles = {
         "vLLM does the sampling": trainer.use_vllm,
-        "continuous batching does the sampling": trainer.use_transformers_continuous_batching,
+        "continuous batching does the sampling": getattr(trainer, "use_transformers_continuous_batching", False),
         "a rollout function does the sampling": (
-            trainer.rollout_func is not None and not getattr(trainer.rollout_func, "samples_through_trainer", False)
+            rollout_func is not None and not getattr(rollout_func, "samples_through_trainer", False)
         ),
-        "the trainer has its own way to sample": (
-            getattr(trainer._generate_single_turn, "__func__", None) is not GRPOTrainer._generate_single_turn
-        ),
+        "the trainer has its own way to sample": getattr(trainer._generate_single_turn, "__func__", None) not in stock,
         "the model calls tools": trainer.tools or trainer.environment_factories,
         "prompts may hold images": trainer._is_vlm,
         "the weights are sharded": trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled,
