@@ -27,6 +27,7 @@ from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.settings import Settings, error_at, job_folder
 from raytune_ft.stage.base import Stage
 from raytune_ft.stage.model_settings import Lora, ModelSpec
+from raytune_ft.stage.run_record import RECORD, loaded_as_trained, trained_model
 from raytune_ft.training.stage import TrainingStage
 
 JOB_MODEL = "model"  # as a stage's `from`: the job's own model, not an earlier stage's
@@ -52,6 +53,7 @@ class _Written:
     """Where a job's values were written, which plays no part in whether two jobs are equal."""
 
     where: Callable[[Keys], str] | None = field(default=None, compare=False)
+    model_run: Path | None = field(default=None, compare=False)
 
 
 class Job(Settings):
@@ -72,10 +74,22 @@ class Job(Settings):
         """The file and line, or the override, that gave a value."""
         return self._written.where(keys) if self._written.where else f"job {self.name}"
 
+    @property
+    def model_run(self) -> Path | None:
+        """The run's folder that `model` was given as. `model` itself is then that run's trained model."""
+        return self._written.model_run
+
     @model_validator(mode="after")
-    def _remember_the_lines(self, info: ValidationInfo) -> Self:
-        self._written = _Written((info.context or {}).get("where"))
-        return self
+    def _resolve_what_was_written(self, info: ValidationInfo) -> Self:
+        run = folder if (folder := self.model.folder) and (folder / RECORD).is_file() else None
+        self._written = _Written((info.context or {}).get("where"), run)
+        if run is None:
+            return self
+        try:
+            model = self.model.model_copy(update={"path": str(trained_model(run))})
+        except InputError as error:
+            raise error_at("model", str(error)) from None
+        return self.model_copy(update={"model": loaded_as_trained(model)})
 
     @field_validator("speed", mode="before")
     @classmethod

@@ -80,7 +80,7 @@ class _Reading:
     def _could_be(self, name: str) -> str | None:
         """The field that a column could hold, unless `columns:` has settled that or its content is read anyway."""
         usual, mapped = FIELD_OF.get(plain_name(name)), self._mapped
-        word = _main_word(name)
+        word = main_word(name)
         if mapped.get("text") is not None or (usual in mapped and not _VERDICT.fullmatch(word)):
             return None
         if self._kind == "cpt":
@@ -201,7 +201,7 @@ class _Reading:
         return error
 
 
-def _main_word(name: str) -> str:
+def main_word(name: str) -> str:
     """`score` of `humanScore`, `input` of `input_text` and `input_2`, `class` of `class_name`."""
     words = [word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[^\W_a-z]+", name)] or [name]
     while len(words) > 1 and (_FILLER.fullmatch(words[-1]) or _CLASS.fullmatch(words[-2])) and words[0] != "column":

@@ -36,3 +36,7 @@ class PromptTemplate:
         if not "".join(cells).strip():
             return ""
         return "".join(text + value for text, value in zip(self.texts, [*cells, ""], strict=True))
+
+
+def escaped(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")

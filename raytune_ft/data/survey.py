@@ -61,21 +61,25 @@ def checkable_answers(source: Source) -> Answers | None:
     for row, fields in interpreted(rows_and_faults(source), source, lambda fields: fields):
         answer = fields.get("answer")
         column = fields.file.name_of(fields.used.get("answer", ""))
-        if not isinstance(answer, str | int | float) or not _CHECKABLE.fullmatch(str(answer)):
+        if not isinstance(answer, str | int | float) or not is_checkable(str(answer)):
             return None
         if row.values.get(column) != answer:  # a reward takes a column's name, and no path into it
             return None
         answers.append(str(answer))
         shows_a_reply = shows_a_reply or _shows_a_reply(fields)
     is_label = "answer" not in source.columns and plain_name(column) in ("label", "target")
-    return Answers(column, shows_a_reply or is_label or _are_classes(answers)) if answers else None
+    return Answers(column, shows_a_reply or is_label or are_classes(answers)) if answers else None
+
+
+def is_checkable(answer: str) -> bool:
+    return bool(_CHECKABLE.fullmatch(answer))
 
 
 def _shows_a_reply(fields: Fields) -> bool:
     return fields.has("completion") or (fields.has("messages") and "assistant" in str(fields.get("messages")))
 
 
-def _are_classes(answers: list[str]) -> bool:
+def are_classes(answers: list[str]) -> bool:
     """Words that repeat, or may yet in a small file; or numbers that are few, or count up without a gap."""
     distinct = set(answers)
     if any("####" in answer for answer in distinct):

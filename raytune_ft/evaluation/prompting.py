@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
 from raytune_ft.data.chat import Renderer, is_templated, render_prompt
+from raytune_ft.data.prompt_template import PromptTemplate
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.turns import PLAIN_TEMPLATE
 from raytune_ft.models.turns import around_question, automatic_start, render, system_prompt_in
@@ -31,6 +32,10 @@ class Prompting:
     uses_tools: bool = False
     separator: str = ""  # after a bare text
     in_template: bool = False  # whether the saved chat template does all this already, as an export's does
+    # The words of a source's `prompt` template before its first column and after its last. A question gets each,
+    # unless it has it.
+    opening: str = ""
+    closing: str = ""
 
     @classmethod
     def of(cls, folder: Path | None, tokenizer: Any) -> Self:
@@ -41,6 +46,10 @@ class Prompting:
         stage = next((past for past in newest_first(origin) if past["kind"] != "cpt"), None)
         if folder is None or stage is None:
             return cls()
+        return replace(cls._of_stage(stage, origin, folder, tokenizer), **_template_ends(stage["settings"]))
+
+    @classmethod
+    def _of_stage(cls, stage: dict[str, Any], origin: dict[str, Any], folder: Path, tokenizer: Any) -> Self:
         settings = stage["settings"]
         texts = _saved_texts(folder, tokenizer) if stage is origin["stage"] else []
         options, kept = settings.get("template_options") or {}, tuple(settings.get("keep_tokens", ()))
@@ -65,8 +74,14 @@ class Prompting:
         chat: Literal["auto", False] = "auto" if self.style == "template" else False
         return Rendering(chat=chat, template_options=self.template_options, keep_tokens=self.keep_tokens)
 
+    @property
+    def after_text(self) -> str:
+        """All that follows a bare text."""
+        return self.closing if self.closing[-1:].isspace() else self.closing + self.separator
+
     def complete(self, tokenizer: Any, prompt: str | Messages) -> str | Messages:
         """What a caller asks, as a training row would hold it. The caller's own system message wins."""
+        prompt = self._in_prompt_template(tokenizer, prompt)
         if isinstance(prompt, str):
             if self.style == "text":
                 return prompt if prompt[-1:].isspace() else prompt + self.separator
@@ -79,12 +94,27 @@ class Prompting:
             return [{"role": "system", "content": self.system_prompt}, *prompt]
         return prompt
 
+    def _in_prompt_template(self, tokenizer: Any, prompt: str | Messages) -> str | Messages:
+        def framed(text: str) -> str:
+            text = text if text.startswith(self.opening) else self.opening + text
+            return text if text.endswith(self.closing) else text + self.closing
+
+        if not (self.opening or self.closing):
+            return prompt
+        if isinstance(prompt, str):
+            return prompt if is_templated(tokenizer, prompt, self.rendering) else framed(prompt)
+        asks = [one["role"] == "user" and isinstance(one.get("content"), str) for one in prompt]
+        return [
+            one | {"content": framed(one["content"])} if ask else one for one, ask in zip(prompt, asks, strict=True)
+        ]
+
     def ship(self, tokenizer: Any) -> None:
         """Makes the tokenizer's chat template write a caller's messages as training would have."""
         if self.in_template:
             return
         options = self.template_options.items()
         defaults = "".join(f"{{%- set {name} = {_jinja(value)} %}}" for name, value in options) + self._default_system()
+        defaults += self._prompt_template()
         defaults += Renderer(tokenizer, self.rendering).tool_preamble() if self.uses_tools else ""
         if self.style != "template":
             template = PLAIN_TEMPLATE if self.style == "transcript" else _text_template(self.separator)
@@ -116,11 +146,26 @@ class Prompting:
     def for_rows(self, tokenizer: Any, rendering: Rendering) -> Rendering:
         """A stage's rendering for other rows: with this tokenizer, those without a system message get the default."""
         if self.system_prompt:
-            replace(self, template_options={}).ship(tokenizer)
+            replace(self, template_options={}, opening="", closing="").ship(tokenizer)
             return rendering.model_copy(update={"chat": "auto"})
         if self.in_template and self.style != "template" and rendering.chat == "auto":  # training had no template
             return rendering.model_copy(update={"chat": False})
         return rendering
+
+    def _prompt_template(self) -> str:
+        if not (self.opening or self.closing):
+            return ""
+        opening, closing = _jinja(self.opening), _jinja(self.closing)
+        return (
+            "{%- set framed = namespace(messages=[]) %}{%- for one in messages %}"
+            "{%- if one['role'] == 'user' and one['content'] is string %}"
+            "{%- set text = one['content'] %}"
+            f"{{%- set text = text if text.startswith({opening}) else {opening} + text %}}"
+            f"{{%- set text = text if text.endswith({closing}) else text + {closing} %}}"
+            "{%- set framed.messages = framed.messages + [{'role': 'user', 'content': text}] %}"
+            "{%- else %}{%- set framed.messages = framed.messages + [one] %}{%- endif %}"
+            "{%- endfor %}{%- set messages = framed.messages %}"
+        )
 
     def _default_system(self) -> str:
         if not self.system_prompt:
@@ -141,6 +186,14 @@ def as_sent(shipped: Any, ids: list[int]) -> Messages | None:
     question = text.removeprefix(around[0]).removesuffix(around[1])
     is_plain = question.strip() and not any(token in question for token in shipped.get_added_vocab())
     return [{"role": "user", "content": question}] if is_plain else None
+
+
+def _template_ends(settings: dict[str, Any]) -> dict[str, Any]:
+    """Empty unless all of the stage's sources have templates that open and close alike."""
+    sources = data if isinstance(data := settings.get("data"), list) else []
+    texts = [PromptTemplate.parse(one["prompt"]).texts if one.get("prompt") else ("",) for one in sources]
+    ends = {(each[0], each[-1]) for each in texts}
+    return dict(zip(("opening", "closing"), ends.pop(), strict=True)) if len(ends) == 1 else {}
 
 
 def _text_template(separator: str) -> str:

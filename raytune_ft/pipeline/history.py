@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError
-from raytune_ft.data.columns import plain_name
+from raytune_ft.data.columns import FIELD_OF, Column, plain_name
+from raytune_ft.data.prompt_template import PromptTemplate, escaped
 from raytune_ft.data.sources import Source, format_of
-from raytune_ft.envs.settings import ANSWER_TOKENS
+from raytune_ft.envs.settings import ANSWER_TOKENS, EnvEval
 from raytune_ft.stage.origin import newest_first, read_origin
 
 _WHERE_AN_ENV_RUNS = ("url", "timeout", "retries", "concurrency", "keep_open")
@@ -25,7 +26,8 @@ def env_as_trained(model: Path | None, asked: dict[str, Any]) -> tuple[dict[str,
         }
         if parts:
             options = next(iter(parts.values()))["env"]
-            limits = {key: value for key, value in parts.get("eval", {}).items() if key not in ("env", "episodes")}
+            known = EnvEval.model_fields.keys() - {"env", "episodes"}
+            limits = {key: value for key, value in parts.get("eval", {}).items() if key in known}
             return _without(options, ("use", *_WHERE_AN_ENV_RUNS)), limits | _answer_tokens(stage, limits)
     return {}, {}
 
@@ -57,7 +59,28 @@ def reading_as_trained(model: Path | None, source: Source) -> dict[str, Any]:
     matches = [_columns_found(reading, source) for reading in candidates]
     if any(matches):
         return candidates[matches.index(max(matches))]
-    return next((reading for reading in candidates if not any(reading.get("columns", {}).values())), {})
+    usual = next((reading for reading in candidates if not _named_columns(reading)), None)
+    if usual is None and candidates and candidates[0].get("prompt"):
+        return _template_for_other_columns(candidates[0], source)
+    if usual and "system" in usual and _usual_columns(source, usual).keys() & {"system", "messages"}:
+        return _without(usual, ("system",))  # it stays the default for the rows that bring none
+    return usual or {}
+
+
+def _template_for_other_columns(reading: dict[str, Any], source: Source) -> dict[str, Any]:
+    """A lone text or question goes into the template as `generate` would put it. Finished prompts stay as they are."""
+    found = _usual_columns(source, reading)
+    if found.keys() & {"messages", "prompt"}:
+        return {}
+    if not (column := found.get("question") or found.get("text")):
+        return reading  # so that the error names the template's columns
+    texts = PromptTemplate.parse(reading["prompt"]).texts
+    template = f"{escaped(texts[0])}{{{column}}}{escaped(texts[-1])}"
+    return _without(reading, ("columns", "system") if "system" in found else ("columns",)) | {"prompt": template}
+
+
+def _usual_columns(source: Source, reading: dict[str, Any]) -> dict[str, str]:
+    return {FIELD_OF[name]: name for name in _column_names(source, reading) if name in FIELD_OF}
 
 
 def stage_that_read(origin: dict[str, Any], source: Source) -> dict[str, Any] | None:
@@ -79,17 +102,23 @@ def _reading(earlier: dict[str, Any], source: Source) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value != usual.get(key, value)}
 
 
-def _columns_found(reading: dict[str, Any], source: Source) -> int:
+def _named_columns(reading: dict[str, Any]) -> list[Column]:
+    columns = {field: tuple(one) if isinstance(one, list) else one for field, one in reading.get("columns", {}).items()}
+    return Source.model_construct(path="", columns=columns, prompt=reading.get("prompt")).named_columns()
+
+
+def _column_names(source: Source, reading: dict[str, Any]) -> list[str]:
     from raytune_ft.data.rows import rows_and_faults
 
-    mapped = [given for given in reading.get("columns", {}).values() if given is not None]
-    columns = [column for given in mapped for column in (given if isinstance(given, list) else [given])]
-    if not columns:
-        return 0
     try:
         rows = rows_and_faults(source.model_copy(update=_without(reading, ("columns",)) | {"limit": 20}))
-        names = {plain_name(name) for row in rows for name in row.values}
+        return list(dict.fromkeys(plain_name(name) for row in rows for name in row.values))
     except InputError:  # it is not laid out like that file
+        return []
+
+
+def _columns_found(reading: dict[str, Any], source: Source) -> int:
+    if not (columns := _named_columns(reading)) or not (names := set(_column_names(source, reading))):
         return 0
     is_table = format_of(Path(source.path)) != "json" or plain_name("source_line") in names  # a run's held-out rows
     return sum(

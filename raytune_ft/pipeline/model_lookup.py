@@ -7,10 +7,11 @@ from pydantic import ValidationError
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.models.identity import ADAPTER_CONFIG
-from raytune_ft.pipeline.store import RECORD, RunStore
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.stage import syncing
 from raytune_ft.stage.model_settings import ModelSpec
-from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
+from raytune_ft.stage.origin import ORIGIN_FILE
+from raytune_ft.stage.run_record import RECORD, loaded_as_trained
 from raytune_ft.storage.mirror import open_storage
 from raytune_ft.storage.remote import Remote, as_bad_input, is_uri, locate
 
@@ -30,11 +31,7 @@ def find_model(name: str, stage: str | None = None) -> ModelSpec:
         spec = ModelSpec.model_validate(name)
     except ValidationError as error:
         raise InputError(f"model '{name}': {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
-    if spec.folder is None or not (spec.folder / ADAPTER_CONFIG).exists():
-        return spec
-    # An adapter answers as it was trained only on a base that is loaded the same way. Trust is never read from a file.
-    trained_on = read_origin(spec.folder).get("source", {})
-    return spec.model_copy(update={key: trained_on[key] for key in ("quantize", "dtype") if key in trained_on})
+    return loaded_as_trained(spec)
 
 
 def download_model(uri: str, stage: str | None = None) -> Path:

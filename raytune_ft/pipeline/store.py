@@ -7,17 +7,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from raytune_ft.config.job import Job
-from raytune_ft.core.errors import InputError, did_you_mean
-from raytune_ft.core.files import read_json, write_atomically, write_json
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import write_atomically, write_json
 from raytune_ft.pipeline.sweep.ledger import Ledger
-from raytune_ft.stage import syncing
+from raytune_ft.stage import run_record, syncing
 from raytune_ft.stage.base import StageTask
-from raytune_ft.stage.folder import FORMAT, StageFolder, check_format
+from raytune_ft.stage.folder import FORMAT, StageFolder
+from raytune_ft.stage.run_record import RECORD
 from raytune_ft.storage.lease import LEASES
 from raytune_ft.storage.mirror import open_storage
 from raytune_ft.storage.remote import as_bad_input, below
-
-RECORD = "run.json"
 
 
 class RunStore:
@@ -27,7 +26,13 @@ class RunStore:
 
     @classmethod
     def for_job(cls, job: Job, out: Path | str | None = None) -> "RunStore":
-        return cls(out or below(os.environ.get("RAYTUNE_FT_STORAGE") or "runs", job.name))
+        store = cls(out or below(os.environ.get("RAYTUNE_FT_STORAGE") or "runs", job.name))
+        if job.model_run == store.path.resolve():  # its model would be another one each time that it is run
+            raise InputError(
+                f"{job.where(('model',))}: the job would be run in {job.model_run}, which its `model` names. "
+                "Give it another `name`, or another folder with --out"
+            )
+        return store
 
     @classmethod
     def open(cls, place: Path | str) -> "RunStore":
@@ -63,15 +68,10 @@ class RunStore:
         return self.storage.shown(path)
 
     def stage_folder(self, name: str, key: str) -> StageFolder:
-        """Found by key alone, so that renaming a stage doesn't train it again."""
-        known = sorted((self.path / "stages").glob(f"*-{key}"))
-        return StageFolder(known[0] if known else self.path / "stages" / f"{name}-{key}")
+        return run_record.stage_folder(self.path, name, key)
 
     def record(self) -> dict[str, Any]:
-        """The job that was last run here: its name, and each stage's kind, key and parent."""
-        record = read_json(self._record_file) or {"stages": {}}
-        check_format(record, self._record_file)
-        return record
+        return run_record.read_record(self.path)
 
     def record_job(self, job: Job, tasks: Mapping[str, StageTask]) -> None:
         earlier = self.record()  # never write over a newer format
@@ -98,24 +98,7 @@ class RunStore:
         return {} if is_done and (ledger is None or ledger.confirmation) else record.get("commits", {})
 
     def trained_model(self, stage: str | None = None) -> Path:
-        """Of that stage, or else of the last one that trains. No earlier stage's model stands in for it."""
-        stages, run = self.record()["stages"], self.shown(self.path)
-        folders = {name: self.stage_folder(name, each["key"]) for name, each in stages.items() if each["trains"]}
-        if not folders:
-            raise InputError(f"{run} has no training stage")
-        if stage is not None and stage not in folders:
-            raise InputError(f"--stage: {run} has no training stage '{stage}'; {did_you_mean(stage, folders)}")
-        wanted = stage or list(folders)[-1]
-        if result := folders[wanted].result():
-            return Path(result["model"])
-        done = [name for name, folder in folders.items() if folder.result()]
-        if not done:
-            raise InputError(f"no training stage of {run} is done yet")
-        state = "failed" if folders[wanted].progress().get("state") == "failed" else "is not done"
-        raise InputError(
-            f"stage '{wanted}' of {run} {state}, so it has no model. Run the job to its end, or ask for "
-            f"stage '{done[-1]}' with --stage {done[-1]} or as {self.shown(folders[done[-1]].model)}"
-        )
+        return run_record.trained_model(self.path, stage, self.shown)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
