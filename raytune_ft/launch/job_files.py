@@ -47,6 +47,10 @@ def find_files(document: Document, shared: Sequence[PurePosixPath] = ()) -> JobF
     """Checks the job too. What lies in a `shared` folder is left where it is, and need not be on this machine."""
     folder, checked = document.folder.resolve(), _with_stand_ins(document, shared)
     job = checked.parse(Job)
+    if job.model_run:  # only that run's model is sent
+        for key in ("path", "quantize", "dtype"):
+            document = override(document, ("model", key), getattr(job.model, key), document.where(("model",)))
+        checked = _with_stand_ins(document, shared)
     named: dict[str, Files] = {}
     for keys, text in _texts(checked.values):
         if _is_in(Path(text), shared) or (found := _locate(text, folder)) is None:
