@@ -179,7 +179,9 @@ class Export:
     def _write_modelfile(self, folder: Path, gguf: str, tokenizer: Any, generation: dict[str, Any]) -> dict[str, str]:
         prompting = self._prompting
         chats = tokenizer.chat_template and prompting.style != "text"
-        template = ollama.go_template(tokenizer) if chats else ollama.bare_template(prompting.separator)
+        template = (
+            ollama.go_template(tokenizer) if chats else ollama.bare_template(prompting.opening, prompting.after_text)
+        )
         if template is None or prompting.uses_tools:
             what = "the chat template" if template is None else "the tools that it was trained with"
             self._warnings.append(f"no Modelfile was written: {what} can't be put in Ollama's language")

@@ -21,8 +21,8 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
-def bare_template(separator: str = "") -> str:
-    return "{{ .Prompt }}" + _text(separator)
+def bare_template(before: str = "", after: str = "") -> str:
+    return _text(before) + "{{ .Prompt }}" + _text(after)
 
 
 def go_template(tokenizer: Any) -> str | None:
