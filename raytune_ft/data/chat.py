@@ -196,7 +196,8 @@ class Renderer:
         if isinstance(prompt.content, list):
             return prompt.content
         wanted = (self._own_template or self.rendering.chat is True) and not prompt.verbatim
-        if force or (wanted and not self.control.is_templated(prompt.content, is_prompt=True)):
+        is_templated = prompt.may_be_templated and wanted and self.control.is_templated(prompt.content, is_prompt=True)
+        if force or (wanted and not is_templated):
             return [{"role": "user", "content": prompt.content}]
         return None
 
@@ -215,7 +216,8 @@ class Renderer:
         text = prompt.content
         assert isinstance(text, str)
         # The common opening of a pair can end anywhere, even before the answer's header.
-        if self._is_formatted(text + completion if prompt.verbatim else text, is_prompt=not prompt.verbatim):
+        whole = text + completion if prompt.verbatim else text
+        if prompt.may_be_templated and self._is_formatted(whole, is_prompt=not prompt.verbatim):
             return text, completion
         separator = "" if text[-1:].isspace() else prompt.separator
         given = self.control.in_plain_text(text, bos=self._own_bos(text), is_complete=False)
