@@ -6,9 +6,10 @@ from typing import Any
 
 from trl import GRPOTrainer
 
-from raytune_ft.speed import trl_compat
+from raytune_ft.speed import kernels, trl_compat
 from raytune_ft.speed.checks import FastPath, causal_lm
 from raytune_ft.speed.fused import checked_forward, has_fused_head
+from raytune_ft.speed.layers import fuse_layers
 from raytune_ft.speed.sampling.grpo import install as install_sampler
 from raytune_ft.speed.sharing import is_shared, plain_rows, share_prefixes, stop_sharing
 
@@ -19,17 +20,18 @@ logger = logging.getLogger(__name__)
 _MARK = "raytune_ft_fast_path"
 
 
-def accelerate(trainer: Any) -> FastPath:
+def accelerate(trainer: Any, choice: kernels.Choice | None = None) -> FastPath:
     """Makes a TRL or Transformers trainer compute the same update with less work. Call it before `train()`.
 
     Only this trainer and its models change. Where the result could differ, nothing changes, and `reason` says why.
+    `choice` names the matmul kernels, in place of those that are quickest on this machine.
     """
     if not hasattr(trainer, _MARK):
-        setattr(trainer, _MARK, _accelerate(trainer))
+        setattr(trainer, _MARK, _accelerate(trainer, choice))
     return getattr(trainer, _MARK)
 
 
-def _accelerate(trainer: Any) -> FastPath:
+def _accelerate(trainer: Any, choice: kernels.Choice | None) -> FastPath:
     if reason := _trainer_obstacle(trainer):
         return _fall_back(reason)
     models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
@@ -40,6 +42,11 @@ def _accelerate(trainer: Any) -> FastPath:
         for model in filter(is_shared, plain_until_now):
             stop_sharing(model)
         return outcome
+    kernels.use(choice or kernels.best_for(causal_lm(trainer.model)))
+    with trainer.accelerator.autocast():
+        for reason in filter(None, map(fuse_layers, models)):
+            logger.warning("Using the model's own linear layers: %s.", reason)
+            outcome = FastPath(True, reason)
     _respect_labels_at_padding(trainer)
     if isinstance(trainer, GRPOTrainer):
         trl_compat.keep_groups_together(trainer)

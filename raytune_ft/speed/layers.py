@@ -1,0 +1,154 @@
+"""Puts a model's attention projections and gated MLPs on the fused products, after checking them on one layer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import GELUTanh, SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from raytune_ft.speed import checks
+from raytune_ft.speed.attention import attention_modules
+from raytune_ft.speed.projections import Activation, Projection
+
+_SILU = Activation(nn.functional.silu, lambda *args, **out: torch.ops.aten.silu_backward.grad_input(*args, **out))
+_GELU = Activation(
+    partial(nn.functional.gelu, approximate="tanh"),
+    lambda *args, **out: torch.ops.aten.gelu_backward.grad_input(*args, approximate="tanh", **out),
+)
+_ACTIVATIONS: dict[type, Activation] = {nn.SiLU: _SILU, SiLUActivation: _SILU, GELUTanh: _GELU}
+
+
+class Fused:
+    """Takes the place of one module's `forward`, and calls the plain one wherever the result could differ."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.fused(args[0]) if len(args) == 1 and not kwargs and args[0].ndim > 1 else None
+        return self.plain(*args, **kwargs) if result is None else result
+
+    def plain(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def fused(self, x: Tensor) -> Tensor | None:
+        raise NotImplementedError
+
+
+class _Linear(Fused):
+    """One of a projection's layers. The first computes all their outputs, and the others then collect theirs."""
+
+    def __init__(self, module: Any, projection: Projection, waiting: dict[Any, tuple[Tensor, Tensor]]) -> None:
+        super().__init__(module)
+        self.projection, self.waiting = projection, waiting
+
+    def fused(self, x: Tensor) -> Tensor | None:
+        first, *others = self.projection.layers
+        if self.module is not first:
+            read, output = self.waiting.pop(self.module, (None, None))
+            return output if read is x else None
+        self.waiting.clear()
+        if not self.projection.usable():
+            return None
+        if not others:
+            return self.projection(x)
+        own, *rest = self.projection(x).split(self.projection.widths, dim=-1)
+        self.waiting.update({layer: (x, output) for layer, output in zip(others, rest, strict=True)})
+        return own
+
+
+class _GatedMLP(Fused):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.gate_up, self.down = Projection([module.gate_proj, module.up_proj]), Projection([module.down_proj])
+
+    def fused(self, x: Tensor) -> Tensor | None:
+        mlp = self.module
+        # PEFT replaces the layers when it adds or unloads an adapter.
+        same = [mlp.gate_proj, mlp.up_proj, mlp.down_proj] == self.gate_up.layers + self.down.layers
+        if not (same and self.gate_up.usable() and self.down.usable()):
+            return None
+        return self.down(self.gate_up(x), _ACTIVATIONS[type(mlp.act_fn)])
+
+
+def fuse_layers(model: Any) -> str | None:
+    """Returns None, or the reason why the model was left as it is."""
+    backbone = checks.causal_lm(model).base_model
+    forwards = list(_forwards(backbone))
+    for module, *_ in plain_forwards(backbone):
+        del module.forward
+    try:
+        run_layer = _first_layer_call(checks.causal_lm(model))
+        plain = run_layer()
+        for forward in forwards:
+            forward.module.forward = forward
+        differences = (checks.disagreement(model, *pair) for pair in zip(run_layer(), plain, strict=True))
+        reason = next(filter(None, differences), None)
+    except Exception as error:  # such as a model that changes a projection's output in place
+        reason = f"{type(error).__name__}: {error}"
+    if reason:
+        for module, *_ in plain_forwards(backbone):
+            del module.forward
+    return reason and f"the fused layers failed their check on this model ({reason})"
+
+
+def plain_forwards(model: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
+    """Each fused module, the attribute's name, and the forward that it had before."""
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return [(forward.module, "forward", forward.plain) for forward in forwards if isinstance(forward, Fused)]
+
+
+def _forwards(backbone: nn.Module) -> Iterator[Fused]:
+    for attention in attention_modules(backbone):
+        for names in (("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("o_proj",)):
+            if layers := _linear_layers(attention, names):
+                projection = Projection(layers)
+                waiting: dict[Any, tuple[Tensor, Tensor]] = {}
+                yield from (_Linear(layer, projection, waiting) for layer in layers)
+    for module in backbone.modules():
+        if _is_gated_mlp(module) and _linear_layers(module, ("gate_proj", "up_proj", "down_proj")):
+            yield _GatedMLP(module)
+
+
+def _linear_layers(parent: nn.Module, names: tuple[str, ...]) -> list[Any]:
+    """All of them or none."""
+    layers = [getattr(parent, name, None) for name in names]
+    bases = [getattr(layer, "base_layer", layer) for layer in layers]
+    return (
+        layers if all(type(base) is nn.Linear for base in bases) and not any(map(_is_patched, layers + bases)) else []
+    )
+
+
+def _is_gated_mlp(module: Any) -> bool:
+    """Goes by the code, since a clamp or a threshold in a variant need not show in the check's small batch."""
+    code, usual = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
+    same_code = code is not None and (code.co_code, code.co_names) == (usual.co_code, usual.co_names)
+    return same_code and type(module.act_fn) in _ACTIVATIONS and not _is_patched(module)
+
+
+def _is_patched(module: Any) -> bool:
+    return "forward" in vars(module) and not isinstance(module.forward, Fused)
+
+
+def _first_layer_call(lm: Any) -> Callable[[], list[Tensor]]:
+    """A function that gives the first decoder layer's output and gradients on a small batch."""
+    attention = attention_modules(lm.base_model)[0]
+    layer = next(module for module in lm.modules() if attention in module.children())
+    input_ids, calls = checks.probe_batch(lm)[0][:1], []
+    hook = layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    with checks.undisturbed(lm), hook:
+        lm.base_model(input_ids=input_ids, position_ids=torch.ones_like(input_ids).cumsum(1), use_cache=False)
+    (hidden, *args), kwargs = calls[0]
+    inputs = [hidden.detach().requires_grad_(), *(weight for weight in layer.parameters() if weight.requires_grad)]
+
+    def run_layer() -> list[Tensor]:
+        torch.clear_autocast_cache()  # it may hold weights that were cast without a gradient
+        with checks.undisturbed(lm), torch.enable_grad():
+            output = layer(inputs[0], *args, **kwargs)
+            gradients = torch.autograd.grad(output.float().sin().sum(), inputs, materialize_grads=True)
+        return [output.detach()[0], gradients[0][0], torch.cat([each.flatten() for each in gradients])[None]]
+
+    return run_layer
