@@ -42,7 +42,7 @@ PRIVATE = {
     "_logs _metrics _prepare_inputs _step _tokenize_prompts",
     "trl.kernels.chunked_logprob": "_use_triton",
     "torch:Tensor": "_version",
-    "torch.nn:Module": "_compiled_call_impl _modules",
+    "torch.nn:Module": "_backward_hooks _compiled_call_impl _forward_hooks _forward_pre_hooks _modules",
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch.distributed.fsdp:FullyShardedDataParallel": "_fsdp_wrapped_module",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened",
