@@ -22,15 +22,16 @@ from pydantic import (
 
 from raytune_ft.config.document import Document, Keys, parse_override, shown_override, to_yaml
 from raytune_ft.config.kinds import parse_stage
+from raytune_ft.config.references import with_checked_references
 from raytune_ft.config.sweep import Sweep
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.settings import Settings, error_at, job_folder
+from raytune_ft.core.stage_paths import JOB_MODEL, stage_in
 from raytune_ft.stage.base import Stage
 from raytune_ft.stage.model_settings import Lora, ModelSpec
 from raytune_ft.stage.run_record import RECORD, loaded_as_trained, trained_model
 from raytune_ft.training.stage import TrainingStage
 
-JOB_MODEL = "model"  # as a stage's `from`: the job's own model, not an earlier stage's
 _NAME = regex.compile(r"\w[\w-]{0,63}")
 # What a bare string stands for, so that an override can reach into a value that is written in its short form.
 _SHORT_FORMS = {"model": "path", "teacher": "path", "data": "path", "validation": "path", "env": "use"}
@@ -106,10 +107,14 @@ class Job(Settings):
     @model_validator(mode="after")
     def _link_stages(self) -> Self:
         earlier = [JOB_MODEL]
+        before: dict[str, Stage] = {}
+        if stage_in(self.model.path):
+            raise error_at("model", "can't be a stage of this job; give a stage `from`")
         for name, stage in self.stages.items():
             if not _NAME.fullmatch(name) or name == JOB_MODEL:
                 raise error_at(("stages", name), f"a stage's name is letters, digits, _ and -, and not '{JOB_MODEL}'")
-            if stage.parent not in (None, *earlier):
+            scorers = [other for other, each in before.items() if (each.kind, stage.kind) == ("reward", "export")]
+            if stage.parent not in (None, *earlier, *scorers):
                 message = (
                     f"'{stage.parent}' is not an earlier training stage; {did_you_mean(stage.parent or '', earlier)}"
                 )
@@ -122,7 +127,8 @@ class Job(Settings):
                     raise error_at(("stages", name, "train", "batch_size"), problem)
                 if stage.train.get("fsdp") and self.resources.workers == 1:
                     raise error_at(("stages", name, "train", "fsdp"), "needs resources.workers of 2 or more")
-            self.stages[name] = stage.model_copy(update=inherited)
+            stage = with_checked_references(name, stage.model_copy(update=inherited), before)
+            self.stages[name] = before[name] = stage
             if stage.trains:
                 earlier.append(name)
         return self

@@ -12,6 +12,7 @@ import pyarrow as pa
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.chat import Tokens
 from raytune_ft.data.columns import BadRow, Dropped, Fields
+from raytune_ft.data.feedback import Feedback, feedback_of
 from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.messages import holds_an_answer
 from raytune_ft.data.questions import Counting, Question, question_of
@@ -26,6 +27,7 @@ SCHEMAS = {
     "cpt": pa.schema({"input_ids": _IDS}),
     "sft": pa.schema({"input_ids": _IDS, "labels": _IDS}),
     "preference": pa.schema({"prompt_ids": _IDS, "chosen_ids": _IDS, "rejected_ids": _IDS}),
+    "feedback": pa.schema({"prompt_ids": _IDS, "completion_ids": _IDS, "label": pa.bool_()}),
     "prompts": pa.schema({"prompt_ids": _IDS, "row": pa.string()}),
     "mcq": pa.schema(
         {
@@ -81,6 +83,8 @@ def _shape(kind: Kind, fields: Fields, rendering: Rendering, counting: Callable[
             return question_of(fields, counting)
         case "preference":
             return pair_of(fields)
+        case "feedback":
+            return feedback_of(fields, rendering.template, counting)
         case "prompts":
             return prompt_of(fields, rendering.template)
 
@@ -97,6 +101,8 @@ class ExampleMaker:
         match shape:
             case str():
                 examples = [self._document(shape)]
+            case Feedback():
+                examples = [self._feedback(shape)]
             case Exchange():
                 examples = self._exchange(shape)
             case Pair():
@@ -181,6 +187,14 @@ class ExampleMaker:
             raise Dropped("completion longer than max_length")
         shown = [_answered(prompt, chosen, "chosen"), _answered(prompt, rejected, "rejected")]
         return Example({"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}, shown)
+
+    def _feedback(self, feedback: Feedback) -> Example:
+        first, *more = (example.sequences[0] for example in self._exchange(feedback))
+        if more:
+            raise BadRow("the chat template takes one tool call a turn, so it can't write this answer as one")
+        prompt, answer = first.ids[: first.trained.index(True)], first.ids[first.trained.index(True) :]
+        shown = _answered(prompt, answer, "thumb up" if feedback.label else "thumb down")
+        return Example({"prompt_ids": prompt, "completion_ids": answer, "label": feedback.label}, [shown])
 
     def _prompt(self, prompt: Prompt, values: dict[str, Any]) -> Example:
         ids = self._renderer.prompt_ids(prompt)

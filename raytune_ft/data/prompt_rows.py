@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from raytune_ft.data.columns import BadRow, Dropped, Fields, is_filled, plain_name
+from raytune_ft.data.feedback import label_column
 from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.messages import Message
 from raytune_ft.data.questions import DIGITS, Counting, Question, question_of, unanswered_question
@@ -79,6 +80,8 @@ def prompt_row(fields: Fields, kind: Kind, template: str, counting: Callable[[],
         prompt = Prompt(mcq_prompt(template, question.question, question.options), separator=" ", thinking=False)
         reference = DIGITS[question_of(fields, counting).answer] if _is_answered(fields) else None
         return PromptRow(prompt, reference, values, is_choice=True, question=question)
+    if kind == "feedback":
+        label_column(fields.file)  # so that an answer with a thumb down is no reference
     labelled = None
     with suppress(BadRow, Dropped):  # a fault in the prompt itself is raised below
         if isinstance(exchange := supervised_of(fields, template, counting), Exchange):

@@ -32,7 +32,7 @@ from raytune_ft.data.questions import (
     trace_options,
 )
 
-Kind = Literal["cpt", "sft", "mcq", "preference", "prompts"]
+Kind = Literal["cpt", "sft", "mcq", "preference", "feedback", "prompts"]
 
 UNSPACED = (
     r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u3001-\u303f\u30fc\uff01-\uff20"

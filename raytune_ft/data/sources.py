@@ -23,6 +23,7 @@ from raytune_ft.core import commits
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.settings import Settings, error_at, job_folder
+from raytune_ft.core.stage_paths import stage_in, with_stage_as_path
 from raytune_ft.data.columns import USUAL_NAMES, Column, each, plain_name
 from raytune_ft.data.prompt_template import PromptTemplate
 
@@ -68,12 +69,12 @@ class Source(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_a_bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | Path) else value
+        return {"path": value} if isinstance(value, str | Path) else with_stage_as_path(value)
 
     @field_validator("path", mode="before")
     @classmethod
     def _locate(cls, path: Any, info: ValidationInfo) -> Any:
-        if not isinstance(path, str | Path):
+        if not isinstance(path, str | Path) or stage_in(path):
             return path
         path = str(path)
         if not path.strip():
@@ -144,7 +145,8 @@ class Source(Settings):
         if not self.on_hub:
             if self.subset or self.revision:
                 raise ValueError(f"subset and revision are for hub data sets, but {self.path} is local")
-            self.files()
+            if not stage_in(self.path):
+                self.files()
         return self
 
     @property
@@ -259,6 +261,8 @@ def _settings(source: Source) -> dict[str, Any]:
 
 
 def content_of(source: Source) -> Any:
+    if stage_in(source.path):  # in a key, the path holds that stage's key
+        return source.path
     if source.on_hub:
         return [source.path, hub_commit(source.path, source.revision)]
     try:

@@ -9,6 +9,7 @@ import regex
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import Fields, plain_name
 from raytune_ft.data.examples import shape_of
+from raytune_ft.data.feedback import is_feedback
 from raytune_ft.data.left_over import unused_columns
 from raytune_ft.data.questions import Question
 from raytune_ft.data.rendering_settings import Rendering
@@ -54,6 +55,10 @@ def survey(source: Source, kind: Kind) -> Survey:
     if not count:
         raise InputError(f"{source.path} has no rows to train on")
     return Survey(count, all_alike, size, has_teacher)
+
+
+def holds_feedback(source: Source) -> bool:
+    return next((found for _, found in interpreted(rows_and_faults(source), source, is_feedback)), False)
 
 
 def checkable_answers(source: Source) -> Answers | None:

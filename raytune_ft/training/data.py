@@ -42,6 +42,8 @@ def schedule_of(stage: TrainingStage, prepared: Prepared, tokenizer: Any, contex
         if stage.data_kind == "mcq":
             encode = McqEncoder(tokenizer, rendering)
             tokens = np.array([len(encode(row)["input_ids"]) for row in rows], dtype=np.int64)
+        elif stage.data_kind == "feedback":
+            tokens = _lengths(rows, "prompt_ids") + _lengths(rows, "completion_ids")
         else:
             tokens = _lengths(rows, "prompt_ids" if stage.data_kind == "prompts" else "input_ids")
         longest = int(tokens.max()) + rendering.answer_tokens
