@@ -44,6 +44,7 @@ class StageTask:
     start: ModelSpec  # what this stage starts from: the source, or its parent's model
     start_key: str = ""
     parent: StageFolder | None = None
+    uses: dict[str, StageFolder] = field(default_factory=dict)  # the earlier stages that its settings name
     continues: StageFolder | None = None  # this stage as its time limit ended it, to train on from
     scores: Path | None = None  # episode evaluations by model key, so that none is repeated in a run
     seed: int = 42
@@ -100,6 +101,7 @@ class Stage(Settings):
     parent: str | None = Field(None, alias="from")
 
     trains: ClassVar[bool] = False  # whether later stages start from its model
+    distributed: ClassVar[bool] = False  # whether it gets every worker even if it doesn't
 
     @property
     def pools(self) -> set[str]:
