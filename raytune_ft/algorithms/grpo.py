@@ -1,4 +1,4 @@
-"""Group relative policy optimisation, on an environment's states or on prompts from a file."""
+"""Group relative policy optimisation, on an environment's states or on prompts from a file, with tools or without."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
-from raytune_ft.algorithms.base import Algorithm
-from raytune_ft.core.errors import did_you_mean
+from raytune_ft.algorithms.tool_use import ToolUse
+from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.pools import InProcessPool, Pool
 from raytune_ft.core.registry import is_users
 from raytune_ft.core.settings import error_at
@@ -37,14 +37,16 @@ if TYPE_CHECKING:
     from raytune_ft.rewards.audit import Encode
     from raytune_ft.rewards.base import Row
     from raytune_ft.rl.checking import RewardChecks
+    from raytune_ft.tools.service import Description
     from raytune_ft.training.schedule import Round, Schedule
 
 _PROMPTS_AT_ONCE = 64
+_LORA_RATE_WITH_TOOLS = 1e-4  # a conversation turns on a few of its tokens, so a step moves them little
 
 
-class GrpoStage(Algorithm):
+class GrpoStage(ToolUse):
     env: EnvSpec | None = None
-    rewards: dict[str, RewardSpec] = Field(min_length=1)
+    rewards: dict[str, RewardSpec] = Field(default_factory=dict)
     own_states: OwnStates | None = None
     whole_episodes: WholeEpisodes | None = None
     keep_best: bool = True
@@ -55,7 +57,7 @@ class GrpoStage(Algorithm):
     config_name = "GRPOConfig"
     takes_env_rows = True
     lora_learning_rate = 2e-5
-    outside_key = Algorithm.outside_key | {"audit", "may_be_constant"}
+    outside_key = ToolUse.outside_key | {"audit", "may_be_constant"}
 
     @model_validator(mode="before")
     @classmethod
@@ -82,7 +84,9 @@ class GrpoStage(Algorithm):
                 raise error_at("may_be_constant", f"there is no reward '{name}'; {did_you_mean(name, self.rewards)}")
         if self.generations < 2:
             raise error_at(("train", "num_generations"), "should be at least 2, since answers are compared")
-        if not any(reward.weight for reward in self.rewards.values()):
+        if not self.rewards and not self.tools:
+            raise error_at("rewards", "is required: name at least one, as in `rewards: {correct: exact_answer}`")
+        if self.rewards and not any(reward.weight for reward in self.rewards.values()):
             raise error_at("rewards", "every weight is 0, so nothing could be learned")
         return self
 
@@ -146,24 +150,41 @@ class GrpoStage(Algorithm):
             return f"the {sampled} completions that are sampled together should be a multiple of the batch ({batch})"
         return super().batch_problem(workers)
 
-    def check(self, context: StageContext) -> dict[str, Any]:
-        shown, checks = super().check(context), self._checks_in(context)
+    def _described(self, description: Description) -> Self:
+        """As in TRL, a class's `get_reward` counts with weight 1 under the class's name, unless `rewards` lists it."""
+        rewards, own = self.rewards, description.reward_name
+        listed = [name for name, reward in rewards.items() if reward.use == "tool_reward"]
+        if own is None and (listed or not rewards):
+            cause = f"rewards.{listed[0]} is tool_reward" if listed else "the stage has no `rewards`"
+            raise InputError(f"{cause}, and no class among its `tools` has a get_reward method")
+        if own and not listed:
+            if own in rewards:
+                raise InputError(f"rewards.{own} has the name under which that class's get_reward counts; rename it")
+            rewards = rewards | {own: RewardSpec(use="tool_reward")}
+        return super()._described(description).model_copy(update={"rewards": rewards})
+
+    def _check(self, context: StageContext) -> dict[str, Any]:
+        from raytune_ft.models.tokenizers import load_tokenizer
+
+        shown, checks = super()._check(context), self._checks_in(context)
         with redirect_stdout(sys.stderr):  # a user's reward may print
+            agent = self.agent(load_tokenizer(context.task.source), context) if self.tools else None
             for given in (self.data, self.validation):
-                checks.check_rows(self._rows_to_check(given, context), own_states=self.own_states is not None)
+                checks.check_rows(self._rows_to_check(given, context), self.own_states is not None, agent)
             if self.has_reward_model and self.audit:
                 return shown | {"audit": "when the stage starts, since it needs the reward model's weights"}
             return shown | {"audit": self._require_audit(checks, context)}
 
-    def run(self, context: StageContext) -> StageResult:
+    def _run(self, context: StageContext) -> StageResult:
         if self.has_reward_model and context.rank == 0:  # `check` loads no weights
             self._require_audit(self._checks_in(context), context)
-        return super().run(context)
+        return super()._run(context)
 
     def reward_checks(self, scorers: Pool, encode: Encode) -> RewardChecks:
         from raytune_ft.rl.checking import RewardChecks
 
-        return RewardChecks(self.rewards, self.env, self.generations, self.whole_episodes, scorers, encode)
+        tools = bool(self.tools)
+        return RewardChecks(self.rewards, self.env, self.generations, self.whole_episodes, scorers, encode, tools)
 
     def training_rows(self, seed: int) -> Iterator[Row]:
         """As the rewards see them."""
@@ -246,6 +267,8 @@ class GrpoStage(Algorithm):
         return Round(rows=sampled // self.generations, steps=steps, answers=self.generations)
 
     def trl_settings(self, values: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
+        if self.tools and self.lora:
+            values = values | {"learning_rate": self.train.get("learning_rate", _LORA_RATE_WITH_TOOLS)}
         return values | {
             "generation_batch_size": schedule.round.rows * self.generations,
             "steps_per_generation": None,
@@ -256,10 +279,13 @@ class GrpoStage(Algorithm):
     def trainer(self, parts: TrainerParts) -> Any:
         from raytune_ft.rl.rollout_funcs import EpisodeRollout, OwnStatesRollout, RolloutFunc
         from raytune_ft.rl.scoring import RoundScorer
+        from raytune_ft.rl.tool_rollouts import ToolRollout
         from raytune_ft.rl.trainer import PreparedGrpoTrainer
 
         rollouts, rendering = RolloutFunc(), self.rendering(parts.context.task.seed)
-        if self.env and self.own_states:
+        if agent := self.agent(parts.tokenizer, parts.context):
+            rollouts = ToolRollout(parts, agent)
+        elif self.env and self.own_states:
             rollouts = OwnStatesRollout(parts, self.env, rendering, self.own_states)
         elif self.env and self.whole_episodes:
             rollouts = EpisodeRollout(parts, self.env, rendering, self.whole_episodes)

@@ -1,11 +1,13 @@
-"""Threads for work that waits: a concurrent map, and periodic actions."""
+"""Threads for work that waits: a concurrent map, periodic actions, and an event loop for users' coroutines."""
 
+import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import TypeVar
 
 from raytune_ft.core.errors import RunError
@@ -27,6 +29,21 @@ def map_at_once(
         return list(threads.map(work, items))
     finally:
         threads.shutdown(wait=finish_started, cancel_futures=True)
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for the life of the process, since users keep clients and semaphores that belong to a loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="event loop", daemon=True).start()
+    return loop
+
+
+async def without_exit(result: Awaitable[Result]) -> Result:
+    try:
+        return await result
+    except SystemExit as error:  # it would end the loop, and the caller would wait for ever
+        raise RuntimeError(f"exit({error.code!r}) was called").with_traceback(error.__traceback__) from None
 
 
 @contextmanager

@@ -177,6 +177,10 @@ class Renderer:
     def tool_preamble(self) -> str:
         return self._turns(Prompt("")).template.tool_preamble()
 
+    def writes_calls(self, tools: Tools) -> bool:
+        """Whether the template has its own way to write a tool call."""
+        return self._turns(Prompt("")).template.tool_rules(tools).writes_calls
+
     def check_settings(self) -> None:
         """Refuses the rendering settings that could have no effect with this tokenizer."""
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]

@@ -44,7 +44,14 @@ def require_sandbox(python: str | None) -> None:
 def run_python(code: str, tests: str, limits: Limits, pinned: Sequence[str] = ()) -> Outcome:
     """`pinned` are the built-ins that the tests keep, whatever the code defines."""
     require_sandbox(limits.python)
-    return _run(code, tests, limits, pinned)
+    return _run(code, tests, limits, pinned)[0]
+
+
+def output_of_python(code: str, limits: Limits) -> tuple[Outcome, str]:
+    """With all that it printed, to either stream."""
+    require_sandbox(limits.python)
+    outcome, output = _run(code, "", limits)
+    return outcome, output.decode(errors="replace")
 
 
 @cache
@@ -52,13 +59,13 @@ def _problem(bwrap: str | None, python: str | None) -> str | None:
     if bwrap is None:
         return "bubblewrap is not installed (on Debian and Ubuntu: apt install bubblewrap)"
     try:
-        outcome = _run("pass", "", Limits(python=python, seconds=_START_SECONDS))
+        outcome = _run("pass", "", Limits(python=python, seconds=_START_SECONDS))[0]
     except (RunError, OSError, subprocess.SubprocessError) as error:
         return f"bubblewrap does not work here: {error}. It makes namespaces, which containers often forbid"
     return None if outcome == "passed" else f"an empty program did not pass in it ({outcome})"
 
 
-def _run(code: str, tests: str, limits: Limits, pinned: Sequence[str] = ()) -> Outcome:
+def _run(code: str, tests: str, limits: Limits, pinned: Sequence[str] = ()) -> tuple[Outcome, bytearray]:
     proof = secrets.token_hex(16)
     # The kernel exempts root from the limit on processes, even in a user namespace: its code runs as another user.
     user = secrets.choice(_SPARE_USERS) if os.geteuid() == 0 else None
@@ -88,7 +95,7 @@ def _run(code: str, tests: str, limits: Limits, pinned: Sequence[str] = ()) -> O
                 process.kill()  # its PID namespace, and all in it, go with it
 
 
-def _watch(pipe: IO[bytes], proof: bytes, limits: Limits) -> Outcome:
+def _watch(pipe: IO[bytes], proof: bytes, limits: Limits) -> tuple[Outcome, bytearray]:
     """The clock starts once the sandbox is up. A sandbox that never comes up is an error, not the answer's fault."""
     output, started, deadline = bytearray(), False, time.monotonic() + _START_SECONDS
     outcome: Outcome = "out of time"
@@ -102,12 +109,12 @@ def _watch(pipe: IO[bytes], proof: bytes, limits: Limits) -> Outcome:
             if not started and _STARTED in output:
                 output, started, deadline = output.partition(_STARTED)[2], True, time.monotonic() + limits.seconds
             if len(output) > (limits.output_kb << 10) + len(proof):
-                return "too much output"
+                return "too much output", output.partition(proof)[0]
             if proof in output:
-                return "passed"
+                return "passed", output.partition(proof)[0]
     if not started:
         raise RunError(f"the sandbox did not start ({output.decode(errors='replace').strip()[-300:] or outcome})")
-    return outcome
+    return outcome, output
 
 
 def _command(limits: Limits, as_root: bool) -> list[str]:
@@ -121,7 +128,7 @@ def _command(limits: Limits, as_root: bool) -> list[str]:
     for folder in (*_SYSTEM_FOLDERS, *homes):
         command += ["--dir", str(Path(folder).parent), "--ro-bind-try", folder, folder]
     command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
-    return [*command, python, "-IB", "-c", _HARNESS.read_text(encoding="utf-8")]
+    return [*command, python, "-IBu", "-c", _HARNESS.read_text(encoding="utf-8")]
 
 
 @cache

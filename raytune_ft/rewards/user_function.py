@@ -3,21 +3,24 @@
 import asyncio
 import inspect
 import math
-import threading
+import pickle
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from copy import deepcopy
-from functools import cache
+from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
+from raytune_ft.core.threads import event_loop, without_exit
 from raytune_ft.rewards.base import Group, Row
 from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.rollouts.trajectory import CONVERSATION, Conversation
 
 Scores = list[float | None]
 _ALWAYS_GIVEN = ("completions", "completion_ids", "trainer_state")
+_WITH_TOOLS = ("tool_calls", "environments")
 
 
 class UserFunction:
@@ -44,7 +47,7 @@ class UserFunction:
     def check(self, row: Row) -> None:
         given = {*_ALWAYS_GIVEN, *self._options, *("prompts" if column == "prompt" else column for column in row)}
         for name, parameter in self._named.items():
-            if name not in given and parameter.default is parameter.empty:
+            if name not in (*given, *_WITH_TOOLS) and parameter.default is parameter.empty:
                 raise InputError(f"{self._where()} takes '{name}', which is no column; {did_you_mean(name, given)}")
         if both := self._options.keys() & {*row, *_ALWAYS_GIVEN, "prompts"}:
             raise InputError(f"'{min(both)}' is both an option of {self._name} and a column that it is given")
@@ -54,14 +57,14 @@ class UserFunction:
         result = self._guarded(lambda: self._function(**self._arguments(group, trainer_state)))
         if not inspect.isawaitable(result):
             return lambda: self._scores(result, group)
-        running = asyncio.run_coroutine_threadsafe(_await(result), _event_loop())
+        running = asyncio.run_coroutine_threadsafe(without_exit(result), event_loop())
         return lambda: self._scores(self._guarded(running.result), group)
 
     def _arguments(self, group: Group, trainer_state: dict[str, Any] | None) -> dict[str, Any]:
         rows = deepcopy(group.rows) or [deepcopy(group.row)] * len(group.completions)
         prompt = group.row.get("prompt")
         as_messages = isinstance(prompt, list) or (prompt is None and isinstance(group.row.get("completion"), list))
-        columns = [column for column in group.row if column not in ("prompt", "completion")]
+        columns = [column for column in group.row if column not in ("prompt", "completion", CONVERSATION)]
         arguments: dict[str, Any] = {column: [row.get(column) for row in rows] for column in columns}
         arguments |= {
             "prompts": [row.get("prompt") for row in rows],
@@ -73,6 +76,10 @@ class UserFunction:
                 **{"global_step": 0, "max_steps": 1, "epoch": 0.0} | (trainer_state or {})
             ),
         }
+        if CONVERSATION in group.row:
+            talks = [row[CONVERSATION] for row in rows]
+            calls = [list(map(asdict, talk.calls)) for talk in talks]
+            arguments = {"tool_calls": calls} | arguments | _of_conversations(talks)  # a column keeps its name
         return {key: value for key, value in arguments.items() if self._takes_any or key in self._named} | self._options
 
     def _guarded(self, call: Callable[[], Any]) -> Any:
@@ -111,16 +118,17 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-async def _await(result: Awaitable[Any]) -> Any:
-    try:
-        return await result
-    except SystemExit as error:  # it would end the loop, and the caller would wait for ever
-        raise RuntimeError(f"exit({error.code!r}) was called").with_traceback(error.__traceback__) from None
+def _of_conversations(talks: list[Conversation]) -> dict[str, Any]:
+    """As TRL gives them to the rewards of a trainer with tools."""
+    given = {"prompts": [talk.prompt for talk in talks], "completions": [talk.turns for talk in talks]}
+    if states := [talk.state for talk in talks if talk.state]:
+        return given | {"environments": [_instance(*state) for state in states]}
+    return given
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the life of the process, since users keep clients and semaphores that belong to a loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
-    return loop
+def _instance(name: str, attributes: dict[str, bytes]) -> Any:
+    """A copy of a tool class's instance as its conversation left it. The instance itself lived in a tool actor."""
+    made = plugins.load(name)
+    instance = object.__new__(getattr(made, "func", made))
+    getattr(instance, "__dict__", {}).update({key: pickle.loads(value) for key, value in attributes.items()})
+    return instance

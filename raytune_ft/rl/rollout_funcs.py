@@ -40,7 +40,7 @@ class RolloutFunc:
     samples_through_trainer = True  # so the fast sampler serves it
 
     def __call__(self, prompts: list[list[int]], trainer: Policy) -> dict[str, Any]:
-        return _for_trl(_groups(trainer, prompts))
+        return for_trl(_groups(trainer, prompts))
 
     def save(self, checkpoint: Path) -> None:
         """Keeps what outlasts a round."""
@@ -62,7 +62,7 @@ class _InEnvironment(RolloutFunc):
         rows = [json.loads(row) for row in scheduled["row"]]
         rng = Random(f"{self._context.task.seed} {step}")
         rows, trajectories = self._round(trainer, rows, scheduled["prompt_ids"], rng)
-        return _for_trl(trajectories) | {"row": [json.dumps(row) for row in rows]}
+        return for_trl(trajectories) | {"row": [json.dumps(row) for row in rows]}
 
     def _round(
         self, trainer: Policy, rows: list[Row], prompts: list[list[int]], rng: Random
@@ -171,7 +171,7 @@ def _groups(trainer: Policy, prompts: list[list[int]]) -> list[Trajectory]:
     return answer(lambda _: trainer.sample(prompts, trainer.num_generations), prompts)
 
 
-def _for_trl(trajectories: list[Trajectory]) -> dict[str, Any]:
+def for_trl(trajectories: list[Trajectory]) -> dict[str, Any]:
     """TRL takes one sequence for each trajectory."""
     segments = [segment for [segment] in (each.segments for each in trajectories)]
     masks = [each.mask for each in segments]

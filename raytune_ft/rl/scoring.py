@@ -4,7 +4,9 @@ import json
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -23,12 +25,21 @@ from raytune_ft.rewards.user_function import Scores
 from raytune_ft.rl.checking import encoder_of
 from raytune_ft.rl.diagnostics import ConstantRewards, Finding, finding
 from raytune_ft.rollouts.samplers import answer_text
+from raytune_ft.rollouts.trajectory import CONVERSATION, Trajectory
 from raytune_ft.training import ranks
 from raytune_ft.training.stage import TrainerParts
 
 _JUNK = ["", PADDING * 5]
 _EQUAL = 1e-6
 _TRL_EPSILON = 1e-4
+
+
+@dataclass(frozen=True)
+class _Answer:
+    row: Row
+    text: str
+    ids: list[int]
+    shown: dict[str, Any] = field(default_factory=dict)  # in samples.jsonl, beside the text
 
 
 class RoundScorer:
@@ -51,10 +62,10 @@ class RoundScorer:
             self._constant.see_earlier(read_rows(self._context.task.folder.metrics))
 
     def scores(
-        self, completions: list[str], completion_ids: list[list[int]], row: list[str], trainer_state: Any, **_: Any
+        self, completions: list[str], completion_ids: list[list[int]], row: list[str], trainer_state: Any, **more: Any
     ) -> dict[str, Scores]:
         if completions is not self._completions:
-            shares = ranks.from_all(list(zip(row, map(self._decode, completion_ids), completion_ids, strict=True)))
+            shares = ranks.from_all(list(map(self._answer, row, completion_ids, more.get("trajectory", repeat(None)))))
             state = {key: getattr(trainer_state, key) for key in ("global_step", "max_steps", "epoch")}
             scored = ranks.on_first(lambda: self._score([answer for share in shares for answer in share], state))
             if isinstance(scored, Exception):
@@ -64,6 +75,12 @@ class RoundScorer:
             self._scores = dict(zip(self.rewards, own.T.tolist(), strict=True))
             self._completions = completions
         return self._scores
+
+    def _answer(self, row: str, ids: list[int], with_tools: Trajectory | None) -> _Answer:
+        if with_tools is None or with_tools.conversation is None:
+            return _Answer(json.loads(row), self._decode(ids), ids)
+        shown = {"messages": with_tools.conversation.turns, "cut_short": with_tools.outcome.cut_short}
+        return _Answer(json.loads(row) | with_tools.columns, with_tools.answer, ids, shown)
 
     def _measured(self, scored: dict[str, Scores]) -> Tensor:
         """Notes the round's metrics, and gives its scores as TRL should have them: [answers, rewards]."""
@@ -85,18 +102,14 @@ class RoundScorer:
         self.metrics |= signal_metrics(scores, weights, list(scored), self._arguments.scale_rewards, each_alone)
         return scores.flatten(0, 1)
 
-    def _score(self, answers: list[tuple[str, str, list[int]]], state: dict[str, Any]) -> dict[str, Scores] | Exception:
+    def _score(self, answers: list[_Answer], state: dict[str, Any]) -> dict[str, Scores] | Exception:
         """A failure is handed to every worker, or the others would wait for this one."""
-        groups = []
-        for start in range(0, len(answers), self._size):
-            rows, texts, ids = zip(*answers[start : start + self._size], strict=True)
-            given = json.loads(rows[0]) if len(set(rows)) == 1 else list(map(json.loads, rows))
-            groups.append((given, list(texts), list(ids)))
-        step, (first_row, first_answer, _) = state["global_step"], answers[0]
+        groups = [_group(answers[start : start + self._size]) for start in range(0, len(answers), self._size)]
+        step = state["global_step"]
         try:
             scored = score_groups(self._context.scorers, self.rewards, self._env, groups, state).result()
-            self._keep_sample(step + 1, json.loads(first_row)["prompt"], groups[0][1], scored[0])
-            probe = partial(self._probe, json.loads(first_row), first_answer, state)
+            self._keep_sample(step + 1, answers[: self._size], scored[0])
+            probe = partial(self._probe, answers[0].row, answers[0].text, state)
             self._constant.see(step // self._round.steps + 1, scored, probe)
         except (InputError, RunError) as error:
             return error
@@ -111,15 +124,24 @@ class RoundScorer:
             [scores] = score_groups(self._context.scorers, {name: reward}, self._env, [group], state).result()
             own, *junk, best = scores[name]
             found = finding(reward.weight, own, junk, best)
+        if CONVERSATION in row and found == "pays for anything":  # it may be paying for the calls, which stayed
+            return "saturated"
         # A reward for an episode's outcome is the same whatever answer is put to it.
         return "sparse" if "episode" in row and found != "saturated" else found
 
-    def _keep_sample(self, step: int, prompt: Any, completions: list[str], scores: Mapping[str, Any]) -> None:
+    def _keep_sample(self, step: int, group: list[_Answer], scores: Mapping[str, Any]) -> None:
         answers = [
-            {"completion": text, "rewards": {name: scores[name][at] for name in scores}}
-            for at, text in enumerate(completions)
+            {"completion": each.text, "rewards": {name: scores[name][at] for name in scores}} | each.shown
+            for at, each in enumerate(group)
         ]
-        append_row(self._context.task.folder.samples, {"step": step, "prompt": prompt, "answers": answers})
+        sample = {"step": step, "prompt": group[0].row["prompt"], "answers": answers}
+        append_row(self._context.task.folder.samples, sample)
+
+
+def _group(answers: list[_Answer]) -> tuple[Row | list[Row], list[str], list[list[int]]]:
+    rows = [each.row for each in answers]
+    given = rows[0] if all(row == rows[0] for row in rows) else rows
+    return given, [each.text for each in answers], [each.ids for each in answers]
 
 
 def with_gaps_filled(scores: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ class PreparedGrpoTrainer(GRPOTrainer):
         """By vLLM, the fast sampler or `generate`. vLLM is told how many `copies` of each prompt stand in a row."""
         completions, logprobs, _ = self._generate_single_turn(prompts, None, {}, copies)
         texts = [answer_text(self.processing_class, ids, self.eos_token_ids) for ids in completions]
-        return list(map(Completion, texts, prompts, map(list, completions), logprobs or [None] * len(prompts)))
+        cut_off = [ids[-1] not in self.eos_token_ids for ids in completions]
+        return list(map(Completion, texts, prompts, map(list, completions), logprobs or [None] * len(prompts), cut_off))
 
     def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
         """They were rendered and cut once, exactly as `check` shows them."""
