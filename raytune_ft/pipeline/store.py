@@ -21,7 +21,7 @@ from raytune_ft.storage.remote import as_bad_input, below
 
 class RunStore:
     def __init__(self, place: Path | str, user: str = "driver") -> None:
-        self.storage = open_storage(place, user)
+        self.place, self.storage = place, open_storage(place, user)
         self.path = self.storage.path
 
     @classmethod
