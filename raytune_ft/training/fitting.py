@@ -60,7 +60,7 @@ def fit(stage: TrainingStage, context: StageContext) -> StageResult:
     with adapters_kept_exact(model):
         trainer = stage.trainer(parts)
     round_bf16_stochastically(trainer)
-    speed = _speed_up(trainer, task.fast)
+    speed = _speed_up(trainer, task, resumes=bool(checkpoint))
     shard(trainer)
     context.report(total_steps=schedule.steps, warnings=warnings.given, data=data.model_dump(), **speed)
 
@@ -130,8 +130,8 @@ def _require_same_rows(schedule: Schedule, task: StageTask) -> None:
             )
 
 
-def _speed_up(trainer: Any, wanted: bool) -> dict[str, Any]:
-    if not wanted:
+def _speed_up(trainer: Any, task: StageTask, resumes: bool) -> dict[str, Any]:
+    if not task.fast:
         return {"fast_path": False, "fast_path_reason": "speed is off"}
-    path = accelerate(trainer)
+    path = accelerate(trainer, checkpoints.matmul_kernels(task.folder, trainer.model, resumes))
     return {"fast_path": path.enabled, "fast_path_reason": path.reason}
