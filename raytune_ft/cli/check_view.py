@@ -48,6 +48,7 @@ def _training_facts(report: Mapping[str, Any]) -> dict[str, str]:
         "tokens": f"{report['tokens']:,} an epoch, {report['loss_tokens']:,} of them under the loss",
         "steps": f"{report['steps']:,} of {report['batch_size']} rows ({report['epochs']:.2f} epochs), "
         f"in micro-batches of {report['micro_batch_size']}",
+        "tools": report.get("tools", ""),
         "audit": report.get("audit", ""),
         "memory": memory["summary"] if memory else "",
     }

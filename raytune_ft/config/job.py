@@ -45,6 +45,7 @@ class Resources(Settings):
     gpu_memory_gb: PositiveFloat | None = None
     simulators: PositiveInt | None = None
     scorers: PositiveInt | None = None
+    tools: PositiveInt | None = None
     actor_timeout: PositiveFloat = 600  # seconds for one batch of a simulator or scorer
     max_failures: NonNegativeInt = 2
 
