@@ -13,7 +13,9 @@ from transformers import AttentionInterface
 from raytune_ft.speed.tree import Block, Tree, attention_blocks
 
 FOLD = "raytune_ft_fold"  # the keyword that carries a Fold down to the layers, and the attention function's name
-_CPU_BLOCK, _GPU_BLOCK = 192, 1024  # a GPU pays more for another call than for masked-out work
+CPU_BLOCK, _GPU_BLOCK = 128, 1024  # a GPU pays more for another call than for masked-out work
+# The CPU's causal kernel skips keys only 512 at a time, so on shorter rows masked blocks do less work.
+CPU_CAUSAL_FROM = 1024
 # Not cuDNN's, which builds a graph for each new shape: every tree has its own.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
@@ -39,7 +41,8 @@ class Fold:
         """Made once and used by every layer, so the masks are held once."""
         key = (window, like.dtype, like.device)
         if key not in self.layouts:
-            blocks = attention_blocks(self.tree, _CPU_BLOCK if like.is_cpu else _GPU_BLOCK, window)
+            size, causal_from = (CPU_BLOCK, CPU_CAUSAL_FROM) if like.is_cpu else (_GPU_BLOCK, 0)
+            blocks = attention_blocks(self.tree, size, window, causal_from)
             self.layouts[key] = _Layout(
                 blocks,
                 torch.from_numpy(np.concatenate([block.queries for block in blocks])).to(like.device),

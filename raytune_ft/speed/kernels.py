@@ -23,14 +23,14 @@ _KERNELS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"torch": lambda x, we
 if torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available():
     _KERNELS["onednn"] = lambda x, weight: torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     # oneDNN lays its second operand out anew in each call, which for a few rows costs more than the product.
-    _KERNELS["onednn_swapped"] = lambda x, weight: _KERNELS["onednn"](weight, x).T
+    _KERNELS["onednn_swapped"] = lambda x, weight: _KERNELS["onednn"](weight, x.T.contiguous().T).T
 
 _NARROWEST_MODEL = 256  # below this hidden size, products are too small a part of a step to be worth measuring
 _CLEAR_LEAD = 1.15  # a near tie goes to the default, so that noise doesn't decide
-_FEW_ROWS = 32
+_FEW_ROWS = 48
 _TOKENS, _WIDTH, _ROUNDS = 512, 1024, 4
 
-_in_use = dict(DEFAULT)
+_in_use: Choice = {}
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         role = "few_rows" if len(x) <= _FEW_ROWS else "forward"
     else:
         role = "input_gradient" if x.is_contiguous() else "weight_gradient"
-    return _KERNELS[_in_use[role]](x, weight)
+    return _KERNELS[_in_use.get(role, "torch")](x, weight)
 
 
 def use(choice: Choice) -> None:
@@ -49,12 +49,18 @@ def use(choice: Choice) -> None:
     _in_use.update({role: choice[role] if choice.get(role) in _KERNELS else "torch" for role in DEFAULT})
 
 
+def choose(model: Any) -> None:
+    """For use outside a trainer. A trainer's choice stands, since a resume depends on it."""
+    if not _in_use:
+        use(best_for(model))
+
+
 def best_for(model: Any) -> Choice:
     """Measured once for each processor and version of torch, and then read from the cache."""
     embedding = model.get_input_embeddings().weight
     if not embedding.is_cpu or embedding.shape[-1] < _NARROWEST_MODEL:
         return DEFAULT
-    machine = digest_of([str(torch.__version__), dict(torch.cpu.get_capabilities())])
+    machine = digest_of([list(DEFAULT), list(_KERNELS), str(torch.__version__), dict(torch.cpu.get_capabilities())])
     file = cache_folder() / "kernels" / f"{machine[:16]}.json"
     with suppress(InputError, OSError):
         if choice := read_json(file):

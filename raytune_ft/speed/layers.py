@@ -56,7 +56,8 @@ class _Linear(Fused):
         if not others:
             return self.projection(x)
         own, *rest = self.projection(x).split(self.projection.widths, dim=-1)
-        self.waiting.update({layer: (x, output) for layer, output in zip(others, rest, strict=True)})
+        # Copies, since attention may keep the values, and a view would keep the queries with them.
+        self.waiting.update({layer: (x, output.contiguous()) for layer, output in zip(others, rest, strict=True)})
         return own
 
 

@@ -3,10 +3,10 @@
 Adapters are added in place, and only the input and the adapters' low-rank states are kept for the backward pass.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from raytune_ft.speed.kernels import product
+
+# By address. A matrix lives as long as weights lie in it, so a model that moves leaves nothing behind.
+_JOINED: WeakValueDictionary[tuple[int, ...], Tensor] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Activation:
 
 
 @dataclass(frozen=True)
-class _Adapter:
+class Adapter:
     columns: slice  # of the joined output
     down: Tensor
     up: Tensor
@@ -37,7 +40,7 @@ class _Adapter:
 class _Call:
     matrix: Tensor
     widths: list[int]
-    adapters: list[_Adapter]
+    adapters: list[Adapter]
     activation: Activation | None
     dtype: torch.dtype
 
@@ -49,7 +52,6 @@ class Projection:
         self.layers = list(layers)
         self.bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.widths = [base.out_features for base in self.bases]
-        self._joined: Callable[[], Tensor | None] = lambda: None
 
     def usable(self) -> bool:
         """Whether it would give what the layers give. Adapters can be switched or merged between two calls."""
@@ -62,7 +64,7 @@ class Projection:
 
     def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         """With an activation, `x` is gate and up side by side, and the layers read `activation(gate) * up`."""
-        matrix, adapters, device = self.matrix(), self._adapters(), x.device.type
+        matrix, adapters, device = self.matrix(), self.adapters(), x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else matrix.dtype
         bias = None if self.bases[0].bias is None else torch.cat([base.bias for base in self.bases])
         weights = [base.weight for base in self.bases]
@@ -75,25 +77,25 @@ class Projection:
         weights = [base.weight for base in self.bases]
         if len(weights) == 1:
             return weights[0].detach()
-        joined = self._joined()
-        places = [] if joined is None else [part.data_ptr() for part in joined.split(self.widths)]
-        if joined is None or places != [weight.data_ptr() for weight in weights]:
+        joined = _JOINED.get(tuple(weight.data_ptr() for weight in weights))
+        if joined is None:
             with torch.inference_mode(False), torch.no_grad():
                 joined = torch.cat(weights)
                 for weight, part in zip(weights, joined.split(self.widths), strict=True):
                     # Not the view itself: code that saves models takes tensors of one storage for tied weights.
                     weight.data = torch.from_dlpack(part)
-            self._joined = weakref.ref(joined)  # it lives until the weights move elsewhere
+            _JOINED[tuple(weight.data_ptr() for weight in weights)] = joined
         return joined
 
-    def _adapters(self) -> list[_Adapter]:
+    def adapters(self) -> list[Adapter]:
+        """Those that are active now."""
         adapters, start = [], 0
         for layer, width in zip(self.layers, self.widths, strict=True):
             for name in _active(layer):
                 dropout = layer.lora_dropout[name]
                 rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
                 down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-                adapters.append(_Adapter(slice(start, start + width), down, up, layer.scaling[name] / (1 - rate), rate))
+                adapters.append(Adapter(slice(start, start + width), down, up, layer.scaling[name] / (1 - rate), rate))
             start += width
         return adapters
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from raytune_ft.speed import checks
-from raytune_ft.speed.attention import FOLD, Fold, attention_modules, route_attention
+from raytune_ft.speed.attention import CPU_BLOCK, CPU_CAUSAL_FROM, FOLD, Fold, attention_modules, route_attention
 from raytune_ft.speed.checks import FastPath, causal_lm
 from raytune_ft.speed.tree import Tree, build_tree
 
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 _MARK = "raytune_ft_shares_prefixes"
 _WORTH_FOLDING = 0.95  # of the padded batch; gathering keys for attention costs a few percent
+# What collators add to packed rows for flash attention. The position ids say the same.
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 def share_prefixes(model: Any) -> FastPath:
@@ -97,7 +100,13 @@ def _tree_for(backbone: Any, inputs: dict[str, Any], wanted: Tensor | None = Non
     if any(map(setting, ("use_cache", "output_hidden_states", "output_attentions"))) or not setting("return_dict"):
         return None
     given.pop("num_items_in_batch", None)
-    if given or input_ids is None or input_ids.ndim != 2:  # a cache, packed rows, images, ...
+    positions = given.pop("position_ids", None) if mask is None else None
+    if positions is not None:
+        given = {name: value for name, value in given.items() if name not in _PACKING}
+    if given or input_ids is None or input_ids.ndim != 2:  # a cache, images, ...
+        return None
+    starts = None if positions is None else _packed_starts(positions, input_ids, config)
+    if positions is not None and starts is None:
         return None
     if mask is not None and getattr(mask, "shape", None) != input_ids.shape:
         return None
@@ -112,8 +121,23 @@ def _tree_for(backbone: Any, inputs: dict[str, Any], wanted: Tensor | None = Non
             return None
         if not routes:  # the load-balancing loss counts every token; nothing else looks past the last one read
             real = real & np.logical_or.accumulate(read[:, ::-1], axis=1)[:, ::-1]
-    tree = build_tree(input_ids.cpu().numpy(), real)
-    return tree if 0 < len(tree) <= _WORTH_FOLDING * real.size else None
+    tree = build_tree(input_ids.cpu().numpy(), real, starts)
+    # Transformers would give packed rows a mask, and attention's work, that grow with the square of the batch.
+    blocks_pay = starts is not None or (input_ids.is_cpu and 2 * CPU_BLOCK < input_ids.shape[1] < CPU_CAUSAL_FROM)
+    return tree if len(tree) and (blocks_pay or len(tree) <= _WORTH_FOLDING * real.size) else None
+
+
+def _packed_starts(positions: Tensor, input_ids: Tensor, config: Any) -> NDArray[np.bool_] | None:
+    """Where each packed row begins. None unless the positions count from 0 in each of several rows."""
+    if positions.shape != input_ids.shape or config._attn_implementation not in (
+        "sdpa",
+        "eager",
+    ):  # others need no mask
+        return None
+    counts = positions.cpu().numpy()
+    starts = counts == 0
+    in_order = starts[:, 0].all() and (starts[:, 1:] | (np.diff(counts) == 1)).all()
+    return starts if in_order and starts[:, 1:].any() else None
 
 
 def _fold(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -127,7 +151,7 @@ def _fold(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     if fold is None:
         return args, kwargs
     device = (kwargs | first)["input_ids"].device
-    kwargs.pop("num_items_in_batch", None)
+    kwargs = {name: value for name, value in kwargs.items() if name not in ("num_items_in_batch", *_PACKING)}
     return (), kwargs | {
         "input_ids": torch.from_numpy(fold.tree.tokens).to(device)[None],
         "position_ids": torch.from_numpy(fold.tree.depth).to(device)[None],

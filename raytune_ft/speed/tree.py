@@ -36,8 +36,12 @@ class Block:
         return self.keys if self.visible is None else np.arange(self.start, self.stop)
 
 
-def build_tree(input_ids: Ints, real: NDArray[np.bool_]) -> Tree:
-    rows = [ids[mask] for ids, mask in zip(input_ids, real, strict=True)]
+def build_tree(input_ids: Ints, real: NDArray[np.bool_], starts: NDArray[np.bool_] | None = None) -> Tree:
+    """`starts` marks where each row begins, if several are packed into one line of the batch."""
+    if starts is None:
+        starts = real & (real.cumsum(axis=1) == 1)
+    cuts = np.flatnonzero(starts[real])[1:]
+    rows, places = np.split(input_ids[real], cuts), np.split(np.flatnonzero(real), cuts)
     capacity = int(real.sum())
     tokens, depth, last = (np.empty(capacity, dtype=np.int64) for _ in range(3))
     nodes = np.full(input_ids.shape, -1, dtype=np.int64)
@@ -56,21 +60,27 @@ def build_tree(input_ids: Ints, real: NDArray[np.bool_]) -> Tree:
             tokens[new], depth[new], last[path] = row[shared:], np.arange(shared, len(row)), new[-1]
             leaves.append(new[-1])
             size += len(new)
-        nodes[index, real[index]] = path
+        nodes.flat[places[index]] = path
         before = row
     return Tree(tokens[:size], depth[:size], last[:size], nodes, np.array(leaves, dtype=np.int64))
 
 
-def attention_blocks(tree: Tree, block_size: int, window: int | None = None) -> list[Block]:
-    """Covers the nodes in order. No block sees more than one row's keys and its own, so work is linear in the nodes."""
+def attention_blocks(tree: Tree, block_size: int, window: int | None = None, causal_from: int = 0) -> list[Block]:
+    """Covers the nodes in order. No block sees more than one row's keys and its own, so work is linear in the nodes.
+
+    Rows shorter than `causal_from` go in masked blocks even where they could be run causally.
+    """
     blocks: list[Block] = []
     covered = start = 0
     for leaf in tree.leaves.tolist():
         stop, length = leaf + 1, int(tree.depth[leaf]) + 1
         # A causal kernel skips half of the square, which pays for repeating a prefix of up to half the row.
-        if 2 * (stop - start) >= max(length, block_size) and (window is None or length <= window):
+        if 2 * (stop - start) >= max(length, block_size):
             blocks += _masked_blocks(tree, covered, start, block_size, window)
-            blocks.append(Block(start, stop, np.flatnonzero(tree.last[:stop] >= leaf), None))
+            if causal_from <= length <= (window or length):
+                blocks.append(Block(start, stop, np.flatnonzero(tree.last[:stop] >= leaf), None))
+            else:
+                blocks += _masked_blocks(tree, start, stop, block_size, window)
             covered = stop
         start = stop
     return blocks + _masked_blocks(tree, covered, len(tree), block_size, window)

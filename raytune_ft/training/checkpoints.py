@@ -6,10 +6,12 @@ import shutil
 from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from raytune_ft.core.digests import file_digest
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import atomic_file, atomic_folder, open_by_umask, read_json, write_json
+from raytune_ft.speed import kernels
 from raytune_ft.stage.base import StageContext
 from raytune_ft.stage.folder import FORMAT, MANIFEST, StageFolder, check_format
 from raytune_ft.stage.syncing import send_stage
@@ -71,6 +73,18 @@ def rewind(context: StageContext) -> tuple[Path | None, list[str]]:
                 _copy_model(earlier.merged_start, folder.merged_start)
         ranks.from_all(None)
     return name and stages / name, warnings
+
+
+def matmul_kernels(folder: StageFolder, model: Any, resumes: bool) -> kernels.Choice:
+    """Every rank calls it. Kernels round differently, so a stage keeps those that it began with, on all ranks."""
+
+    def choose() -> kernels.Choice:
+        file = folder.path / "kernels.json"
+        if not resumes:
+            write_json(file, {"format": FORMAT, "matmul": kernels.best_for(model)})
+        return (read_json(file) or {}).get("matmul", kernels.DEFAULT)
+
+    return ranks.on_first(choose)
 
 
 def _take_over(earlier: StageFolder, folder: StageFolder) -> None:

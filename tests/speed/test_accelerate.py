@@ -42,7 +42,8 @@ def test_sft_trains_the_same_on_fewer_tokens(family, lora, settings, tmp_path):
 
 
 def test_packed_rows_train_the_same(tmp_path):
-    assert_same_training(lambda: sft(model_of("llama"), tmp_path, padding_free=True, max_length=None))
+    plain, fast = assert_same_training(lambda: sft(model_of("llama"), tmp_path, padding_free=True, max_length=None))
+    assert fast.differentiated_tokens < 0.75 * plain.differentiated_tokens
 
 
 def test_trls_own_kernel_gives_the_same(tmp_path, monkeypatch):

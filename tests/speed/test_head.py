@@ -41,8 +41,8 @@ def test_sharing_changes_neither_logprobs_nor_gradients(family, checkpointing):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mistral"])
-def test_long_rows_cross_attention_blocks_and_head_chunks(family, monkeypatch):
-    monkeypatch.setattr(scores, "_CPU_CHUNK", 1)
+def test_long_rows_cross_attention_blocks_and_head_tiles(family, monkeypatch):
+    monkeypatch.setattr(scores, "_CPU_TILE", (100, 100 * 128))
     model = with_lora(model_of(family, **({"sliding_window": 150} if family != "llama" else {})))
     assert_matches_full_logits(model, branching_batch(prompt=130, answer=140), share=True)
 
@@ -96,10 +96,13 @@ def test_logits_at_equal_the_models_own(family):
     assert_same_tensors(gradients(model, found.square().sum()), expected_gradients)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_statistics_and_the_entropy_gradient(frozen):
+@pytest.mark.parametrize("entropy_weight", [0, 2])
+@pytest.mark.parametrize("tile", [(5, 100), (5, 20), (2, 2)])
+@pytest.mark.parametrize(("frozen", "width"), [(False, 8), (False, 2), (True, 8)], ids=["kept", "again", "frozen"])
+def test_statistics_and_their_gradients(frozen, width, tile, entropy_weight, monkeypatch):
+    monkeypatch.setattr(scores, "_CPU_TILE", tile)
     torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(8, 11).requires_grad_(not frozen), torch.randn(5, 8, requires_grad=True)
+    head, hidden = torch.nn.Linear(width, 11).requires_grad_(not frozen), torch.randn(5, width, requires_grad=True)
     logits = 3 * torch.tanh(2 * head(hidden) / 3) / 0.7
     targets = torch.cat([logits.argmax(1)[:2], logits.argmin(1)[2:]])
     distribution = torch.distributions.Categorical(logits=logits)
@@ -109,5 +112,16 @@ def test_statistics_and_the_entropy_gradient(frozen):
     torch.testing.assert_close(found.pop("mean_logits"), logits.mean(1))
     torch.testing.assert_close(found, expected)
     inputs = [hidden] if frozen else [hidden, head.weight, head.bias]
-    ours, theirs = (torch.autograd.grad((x["log_probs"] + 2 * x["entropy"]).sum(), inputs) for x in (found, expected))
-    torch.testing.assert_close(ours, theirs)
+    losses = (x["log_probs"] + (entropy_weight and entropy_weight * x["entropy"]) for x in (found, expected))
+    torch.testing.assert_close(*(torch.autograd.grad(loss @ torch.arange(5.0), inputs) for loss in losses))
+
+
+def test_a_nearly_certain_token_keeps_its_gradient_in_16_bits():
+    torch.manual_seed(0)
+    head = torch.nn.Linear(32, 50, bias=False).requires_grad_(False)
+    hidden, targets = (35 * head.weight[:4]).requires_grad_(), torch.arange(4)
+    [expected] = torch.autograd.grad(head(hidden).log_softmax(1).diagonal().sum(), hidden)
+    with torch.autocast("cpu", torch.bfloat16):
+        log_probs = scores.score(hidden, head, targets, scores.LogitShape())["log_probs"]
+    assert log_probs.min() > -0.02
+    assert_same_tensors({"hidden": torch.autograd.grad(log_probs.sum(), hidden)[0]}, {"hidden": expected}, 0.06)

@@ -57,10 +57,10 @@ ALIKE = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]])
         {"input_ids": torch.stack([torch.arange(3, 43), torch.arange(3, 83, 2)])},
         {"use_cache": True},
         {"output_hidden_states": True},
-        {"position_ids": torch.tensor([[0, 1, 0, 1]] * 2)},
+        {"position_ids": torch.tensor([[0, 1, 5, 6]] * 2)},
         {"attention_mask": torch.tensor([[1, 0, 1, 1]] * 2)},
     ],
-    ids=["nothing shared", "little shared", "cache", "hidden states", "packed", "hole"],
+    ids=["nothing shared", "little shared", "cache", "hidden states", "own positions", "hole"],
 )
 def test_calls_that_need_or_deserve_plain_rows_get_them(call):
     model = model_of("llama")
@@ -70,6 +70,29 @@ def test_calls_that_need_or_deserve_plain_rows_get_them(call):
     passes = count_tokens(model)
     assert torch.equal(model(**call).logits, expected)
     assert passes == [(call["input_ids"].numel(), True)]
+
+
+def test_padding_costs_nothing():
+    model = model_of("llama")
+    share_prefixes(model)
+    passes = count_tokens(model)
+    mask = torch.arange(40) < torch.tensor([[40], [3], [17]])
+    model(input_ids=torch.arange(3, 123).view(3, 40), attention_mask=mask.long(), use_cache=False)
+    assert passes == [(60, True)]
+
+
+@pytest.mark.parametrize("lengths", [[100, 1, 150, 9], [1100, 20], [300]])
+def test_packed_and_long_rows_get_their_own_logits_and_no_square_mask(twins, lengths, monkeypatch):
+    plain, shared = twins
+    rows = [torch.arange(length) % 400 + 3 + row for row, length in enumerate(lengths)]
+    masks, additive = [], attention._additive
+    monkeypatch.setattr(attention, "_additive", lambda visible, like: masks.append(visible) or additive(visible, like))
+    packing = {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None]} if rows[1:] else {}
+    with torch.no_grad():
+        found = shared(torch.cat(rows)[None], use_cache=False, **packing).logits
+        expected = torch.cat([plain(row[None]).logits for row in rows], dim=1)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert max(len(mask) for mask in masks) <= attention.CPU_BLOCK
 
 
 def test_rope_that_depends_on_the_width_gets_plain_rows_when_wide():

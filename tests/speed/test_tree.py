@@ -42,12 +42,12 @@ def test_each_distinct_prefix_is_one_node(rows, left_pad):
     assert len(tree) == len(pairs) == len({prefix for prefix, _ in pairs})
 
 
-@given(ROWS, st.integers(1, 8), st.none() | st.integers(1, 6))
-def test_each_node_attends_to_its_own_row_and_nothing_else(rows, block_size, window):
+@given(ROWS, st.integers(1, 8), st.none() | st.integers(1, 6), st.integers(0, 8))
+def test_each_node_attends_to_its_own_row_and_nothing_else(rows, block_size, window, causal_from):
     tree = tree_of(rows)
     expected = {node: path[: depth + 1][-(window or 99) :] for path in paths(tree) for depth, node in enumerate(path)}
     seen = []
-    for block in attention_blocks(tree, block_size, window):
+    for block in attention_blocks(tree, block_size, window, causal_from):
         visible = np.tri(len(block.keys), dtype=bool) if block.visible is None else block.visible
         outputs = list(zip(block.queries.tolist(), visible, strict=True))[block.start - block.stop :]
         seen += [(node, block.keys[row].tolist()) for node, row in outputs]
@@ -62,3 +62,12 @@ def test_work_and_masks_grow_with_the_distinct_tokens(prompt, rows):
     assert sum(len(block.queries) for block in blocks) == len(tree)
     assert max(len(block.keys) for block in blocks) <= prompt + 32 + 192
     assert sum(block.visible.size for block in blocks if block.visible is not None) <= rows * 32 * (prompt + 32 + 192)
+
+
+@pytest.mark.parametrize(("causal_from", "most_per_token"), [(0, 0), (1024, 300)])
+@pytest.mark.parametrize("rows", [4, 64])
+def test_masks_of_rows_that_share_nothing_grow_with_the_rows_not_their_square(rows, causal_from, most_per_token):
+    tree = tree_of([[row] * (100 + 50 * (row % 5)) for row in range(rows)])
+    blocks = attention_blocks(tree, 128, None, causal_from)
+    assert max(len(block.keys) for block in blocks) <= 300
+    assert sum(block.visible.size for block in blocks if block.visible is not None) <= most_per_token * len(tree)
