@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from raytune_ft.algorithms.base import Algorithm
+from raytune_ft.algorithms.tool_use import ToolUse
 from raytune_ft.evaluation.metrics import RowMetrics
 from raytune_ft.training.stage import TrainerParts, Validator, ValidatorParts
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from raytune_ft.training.schedule import Schedule
 
 
-class SftStage(Algorithm):
+class SftStage(ToolUse):
     data_kind: ClassVar[Kind] = "sft"
     config_name = "SFTConfig"
     takes_env_rows = True

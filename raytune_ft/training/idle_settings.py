@@ -29,7 +29,6 @@ FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
         ("local_rank", (-1,), "Ray Train numbers the workers; set resources.workers"),
         ("skip_memory_metrics", (True,), "each step's memory_gb is in metrics.jsonl"),
         ("dataloader_in_order", (True,), "the order of rows is fixed, so that a stage can resume"),
-        ("max_tool_calling_iterations", (None,), "the policy calls no tools"),
         ("log_completions_hub_repo", (None,), "TRL would make that data set public; the answers are in samples.jsonl"),
         ("ddp_backend", (None, "nccl", "gloo"), "Ray Train joins the workers with nccl or gloo"),
         ("save_strategy", ("no", "steps", "epoch"), "for the best model, give the stage `keep_best: true`"),
@@ -168,6 +167,8 @@ def _of_the_loop(stage: TrainingStage, asked: dict[str, Any]) -> Iterator[tuple[
     if stage.data_kind == "cpt":
         for name in filter(train.get, ("assistant_only_loss", "completion_only_loss")):
             yield name, "a cpt stage trains on every token; use `kind: sft`"
+    if "max_tool_calling_iterations" in asked and not getattr(stage, "tools", ()):
+        yield "max_tool_calling_iterations", "the stage has no `tools`"
     if stage.data_kind == "prompts" and asked.get("include_num_input_tokens_seen"):
         yield "include_num_input_tokens_seen", "TRL can't count them in GRPO; metrics.jsonl has `tokens`"
     if isinstance(config := asked.get("accelerator_config", {}), str) or config.keys() - {"non_blocking"}:
