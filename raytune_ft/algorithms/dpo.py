@@ -29,21 +29,9 @@ class DpoStage(Algorithm):
     def trainer(self, parts: TrainerParts) -> Any:
         from trl import DPOTrainer
 
-        class PreparedDpoTrainer(DPOTrainer):
-            def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
-                """The pairs were rendered and cut once, exactly as `check` shows them."""
-                return dataset
+        from raytune_ft.training.prepared_trainer import PreparedTrainer
 
-            def _precompute_ref_logps(self, dataset: Any, *arguments: Any) -> Any:
-                """TRL has rank 0 write a file for all. Other nodes lack it, so each rank writes a temporary one."""
-                if self.accelerator.num_processes == 1:
-                    return super()._precompute_ref_logps(dataset, *arguments)
-                accelerator: Any = self.accelerator
-                self.accelerator: Any = _AsMainProcess(accelerator)
-                try:
-                    return super()._precompute_ref_logps(dataset.flatten_indices(keep_in_memory=True), *arguments)
-                finally:
-                    self.accelerator = accelerator
+        class PreparedDpoTrainer(PreparedTrainer, DPOTrainer): ...
 
         return PreparedDpoTrainer(
             parts.model, args=parts.arguments, train_dataset=parts.scheduled_rows(), processing_class=parts.tokenizer
@@ -68,15 +56,3 @@ class DpoStage(Algorithm):
             return of_rows(dpo_terms(sums, reference, beta))
 
         return terms
-
-
-class _AsMainProcess:
-    """An Accelerator on which every rank is the main process."""
-
-    is_main_process = True
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from raytune_ft.algorithms.base import Algorithm
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.settings import error_at
+from raytune_ft.core.stage_paths import stage_in
 from raytune_ft.evaluation.metrics import RowMetrics, of_rows
 from raytune_ft.models import identity
 from raytune_ft.stage.base import StageContext
@@ -57,7 +58,9 @@ class McqStage(Algorithm):
                 warnings.append(f"kd_alpha is 0, so the {'teacher is' if self.teacher else 'teacher_probs are'} unused")
         elif self.teacher:
             try:
-                self._encoder(load_tokenizer(self.teacher))(rows[0])
+                self._encoder(load_tokenizer(context.task.source if stage_in(self.teacher.path) else self.teacher))(
+                    rows[0]
+                )
             except InputError as error:
                 raise InputError(f"teacher: {error}") from error
             if untaught < len(rows):

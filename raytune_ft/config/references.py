@@ -13,6 +13,8 @@ from raytune_ft.stage.model_settings import ModelSpec
 def with_checked_references(name: str, stage: Stage, earlier: Mapping[str, Stage]) -> Stage:
     """Also reads a bare name, as in `teacher: warmup`, as an earlier stage's where there is one."""
     models = [JOB_MODEL, *(other for other, each in earlier.items() if each.trains)]
+    if getattr(stage, "gguf", None) and stage.parent not in models:
+        raise error_at(("stages", name, "gguf"), "a reward model has no GGUF form; leave it out")
     for key, value in stage:
         if isinstance(value, ModelSpec) and value.path in (JOB_MODEL, *earlier):
             value = value.model_copy(update={"path": path_of_stage(value.path)})

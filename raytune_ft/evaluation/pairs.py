@@ -1,4 +1,4 @@
-"""How a model ranks the two answers of preference pairs, and the losses of ORPO and DPO."""
+"""How a model ranks the two answers of preference pairs, and the losses of ORPO, DPO and reward models."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -60,7 +60,11 @@ def orpo_terms(sums: Tensor, counts: Tensor, lambda_or: float) -> dict[str, Tens
 
 
 def dpo_terms(sums: Tensor, reference_sums: Tensor, beta: float) -> dict[str, Tensor]:
-    rewards = beta * (sums - reference_sums)
+    return ranking_terms(beta * (sums - reference_sums))
+
+
+def ranking_terms(rewards: Tensor) -> dict[str, Tensor]:
+    """The Bradley-Terry loss of [pairs, 2] rewards, with the chosen answer's first."""
     margin = rewards[:, 0] - rewards[:, 1]
     return {"loss": -logsigmoid(margin), "accuracy": _wins(margin), "margin": margin}
 

@@ -4,14 +4,16 @@ import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytune_ft.algorithms.grpo import GrpoStage
 from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import on_this_node
 from raytune_ft.core.pools import Pool
+from raytune_ft.core.settings import nested_values
+from raytune_ft.core.stage_paths import path_of_stage, stage_in
 from raytune_ft.launch.placement import Nodes, Placement
 from raytune_ft.models.identity import pin
 from raytune_ft.rewards.base import Group
@@ -19,11 +21,14 @@ from raytune_ft.rewards.reward_model import RewardModel
 from raytune_ft.rewards.service import Scorers, Scoring
 from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.syncing import fetch_model
+from raytune_ft.storage.base import Storage
 
 if TYPE_CHECKING:
     from raytune_ft.launch.actors import ActorPool, Pools
 
 _ROUNDING = 1e-9
+_OF_THIS_RUN = ModelSpec(path=path_of_stage("any"))  # whose folder is known only when a stage asks for its scores
 _merging = ThreadPoolExecutor(max_workers=8, thread_name_prefix="reward-models")
 
 
@@ -39,7 +44,11 @@ class Needs:
     @classmethod
     def of(cls, spec: RewardSpec) -> "Needs | None":
         reward = spec.built_in() if spec.use == "reward_model" else None
-        return cls(reward.model, reward.actors, reward.cpus, reward.gpus) if isinstance(reward, RewardModel) else None
+        if not isinstance(reward, RewardModel):
+            return None
+        return cls(
+            _OF_THIS_RUN if stage_in(reward.model.path) else reward.model, reward.actors, reward.cpus, reward.gpus
+        )
 
     def on_this_node(self) -> "Needs":
         return replace(self, model=self.model.model_copy(update={"path": on_this_node(self.model.path)}))
@@ -56,7 +65,11 @@ class Hosted:
     pinned: ModelSpec  # so that an actor that restarts days later loads the same weights
 
     def exactly(self, spec: RewardSpec) -> RewardSpec:
-        return spec.model_copy(update={"model": self.pinned.model_dump(mode="json")})
+        return (
+            spec
+            if self.pinned == _OF_THIS_RUN
+            else spec.model_copy(update={"model": self.pinned.model_dump(mode="json")})
+        )
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,9 @@ class RoutedScorers:
         shares: dict[Needs | None, dict[int, dict[str, RewardSpec]]] = {}
         for place, item in enumerate(items):
             for name, spec in item.rewards.items():
-                if (needs := Needs.of(spec)) and needs not in hosts:
+                if (needs := Needs.of(spec)) and needs not in hosts and "stages" in Path(needs.model.path).parts:
+                    needs = replace(needs, model=_OF_THIS_RUN)
+                if needs and needs not in hosts:
                     raise RunError(f"reward '{name}' has no actors: a sweep can't vary a reward's model or resources")
                 sent = hosts[needs].exactly(spec) if needs else spec
                 shares.setdefault(needs, {}).setdefault(place, {})[name] = sent
@@ -96,9 +111,9 @@ class RewardModels:
     def __init__(self, job: Job, stages: Iterable[str]) -> None:
         self._resources = job.resources
         self._wanted: dict[Needs, tuple[str, RewardSpec]] = {}
-        for stage in (job.stages[name] for name in stages):
-            for name, spec in stage.rewards.items() if isinstance(stage, GrpoStage) else ():
-                if needs := Needs.of(spec):
+        for value in nested_values([job.stages[name] for name in stages]):
+            for name, spec in value.items() if isinstance(value, dict) else ():
+                if isinstance(spec, RewardSpec) and (needs := Needs.of(spec)):
                     self._wanted.setdefault(needs, (name, spec))
 
     @property
@@ -124,8 +139,8 @@ class RewardModels:
         self._leave_room_to_train(nodes, left)
         return left
 
-    def start_beside(self, pools: "Pools", placement: Placement) -> "Pools":
-        hosts = {needs: self._start(needs, *wanted, placement) for needs, wanted in self._wanted.items()}
+    def start_beside(self, pools: "Pools", placement: Placement, storage: Storage | None = None) -> "Pools":
+        hosts = {needs: self._start(needs, *wanted, placement, storage) for needs, wanted in self._wanted.items()}
         actors = pools.actors + tuple(actor for hosted in hosts.values() for actor in hosted.pool.actors)
         return replace(pools, scorers=RoutedScorers(pools.scorers, hosts), actors=actors) if hosts else pools
 
@@ -140,13 +155,15 @@ class RewardModels:
                 "give each a fraction, as in the reward's `gpus: 0.25` with `resources.gpus: 0.75`"
             )
 
-    def _start(self, needs: Needs, name: str, spec: RewardSpec, placement: Placement) -> Hosted:
+    def _start(
+        self, needs: Needs, name: str, spec: RewardSpec, placement: Placement, storage: Storage | None
+    ) -> Hosted:
         from raytune_ft.launch.actors import ActorPool
 
         threads = int(needs.cpus or os.environ.get("OMP_NUM_THREADS") or placement.cpus // needs.actors)
         pool = ActorPool.start(
             f"actors of reward '{name}'",
-            partial(_scorers_with_threads, max(1, threads)),
+            partial(_ModelScorers, max(1, threads), storage if needs.model == _OF_THIS_RUN else None),
             needs.actors,
             self._resources.actor_timeout,
             num_cpus=needs.cpus,
@@ -155,16 +172,37 @@ class RewardModels:
             runtime_env=placement.runtime_env,
         )
         hosted = Hosted(pool, pin(needs.model))
-        for actor in pool.actors:  # loads the model while the trainer starts; a failure recurs in the first real call
+        # Loads the model while the trainer starts; a failure recurs in the first real call.
+        for actor in () if needs.model == _OF_THIS_RUN else pool.actors:
             actor.call.remote("score", [Scoring({name: hosted.exactly(spec)}, Group({}, []))])
         return hosted
 
 
-def _scorers_with_threads(threads: int) -> Scorers:
-    import torch
+class _ModelScorers(Scorers):
+    """With the run's `storage`, it takes a stage's model from there, since the caller may be on another node."""
 
-    torch.set_num_threads(threads)
-    return Scorers()
+    def __init__(self, threads: int, storage: Storage | None) -> None:
+        import torch
+
+        super().__init__()
+        torch.set_num_threads(threads)
+        self._storage, self._fetched = storage and storage.for_worker(), cache(self._fetch)
+
+    def score(self, items: list[Scoring]) -> Any:
+        if self._storage:
+            items = [
+                replace(one, rewards={key: self._here(spec) for key, spec in one.rewards.items()}) for one in items
+            ]
+        return super().score(items)
+
+    def _here(self, spec: RewardSpec) -> RewardSpec:
+        model = spec.options["model"]
+        return spec.model_copy(update={"model": model | {"path": self._fetched(model["path"])}})
+
+    def _fetch(self, path: str) -> str:
+        assert self._storage
+        fetch_model(self._storage, folder := self._storage.path.joinpath(*Path(path).parts[-3:]))
+        return str(folder)
 
 
 def _total(nodes: Nodes, kind: str) -> float:

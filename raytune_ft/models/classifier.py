@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_config, pin
-from raytune_ft.models.loading import load_weights, weights_dtype
+from raytune_ft.models.loading import is_classifier, is_language_model, load_classifier
 from raytune_ft.models.tokenizers import load_config, read_tokenizer
 from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import read_origin
 
 Encoded = dict[str, list[int]]
 
@@ -23,12 +23,18 @@ class Classifier:
 
     def __init__(self, spec: ModelSpec, device: Device) -> None:
         self._spec, self._device = pin(spec), device
-        if adapter_config(self._spec) is not None:
-            raise InputError(f"'{spec.path}' is an adapter; merge it into its classifier first")
+        self.origin = read_origin(spec.folder) if spec.folder else {}
         self.config, self.tokenizer = load_config(self._spec), read_tokenizer(self._spec)
-        kinds = self.config.architectures or []
-        if kinds and not spec.trust_remote_code and not any("SequenceClassification" in kind for kind in kinds):
+        kinds, is_adapter = self.config.architectures or [], adapter_config(self._spec) is not None
+        if is_adapter and not self.origin:
+            raise InputError(f"'{spec.path}' is an adapter; merge it into its classifier first")
+        may_be_its_own_code = spec.trust_remote_code and not is_language_model(self.config)
+        if kinds and not (may_be_its_own_code or is_classifier(self._spec)):
             raise InputError(f"'{spec.path}' is a {kinds[0]}, not a sequence classifier")
+        if is_adapter:  # a `reward` stage's, which scores as it was trained only on a base that is loaded alike
+            self._spec = self._spec.model_copy(update={"quantize": self.origin["source"]["quantize"]})
+            self.config.num_labels = 1
+            self.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         self.tokenizer.truncation_side = "left"
         added = self.tokenizer.added_tokens_decoder.values()
         special = {*self.tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
@@ -81,8 +87,8 @@ class Classifier:
 
     @cached_property
     def model(self) -> Any:
-        dtype = weights_dtype(self._spec, self._device)
-        model = load_weights(AutoModelForSequenceClassification, self._spec, self._device.place, dtype)
+        model = load_classifier(self._spec, self._device)
+        model.config.get_text_config().pad_token_id = getattr(self.config.get_text_config(), "pad_token_id", None)
         if hasattr(model.config, "use_cache"):
             model.config.use_cache = False
         return model.eval()

@@ -7,6 +7,7 @@ from raytune_ft.core import commits
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json
+from raytune_ft.core.stage_paths import stage_in
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
 
@@ -18,6 +19,8 @@ known_bases: dict[str, str] = {}  # by an adapter's folder: where its base lies 
 
 def pin(spec: ModelSpec) -> ModelSpec:
     """The same model with a hub branch replaced by its commit, so that every worker and stage loads the same one."""
+    if stage_in(spec.path):
+        return spec
     if spec.folder:
         config_file(spec)
         return spec
@@ -38,13 +41,17 @@ def context_length(spec: ModelSpec) -> int | None:
 
 def fingerprint(spec: ModelSpec) -> str:
     """Changes with the weights, tokenizer and loading settings of a pinned model, not with where it lies."""
-    base = adapter_base(spec)
+    base = None if stage_in(spec.path) else adapter_base(spec)
+    where_set = spec.model_dump(include={"add_tokens"}, exclude_defaults=True)
+    if spec.template_model:
+        where_set["chat_template"] = _tokenizer_content(spec.template_model)
     return digest_of(
         {
             "weights": _content(spec.folder) if spec.folder else [spec.path, spec.revision],
             "base": base and fingerprint(pin(base)),
             "tokenizer": spec.tokenizer and _tokenizer_content(spec.tokenizer),
             **spec.model_dump(include={"quantize", "dtype", "chat_template"}),
+            **where_set,
         }
     )
 

@@ -1,5 +1,6 @@
-"""LoRA: which layers get an adapter, and whether an existing adapter can be carried on."""
+"""LoRA: which layers get an adapter, which are trained in full, and whether an existing adapter can be carried on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,29 +8,43 @@ from peft import LoraConfig, get_peft_model
 from transformers.pytorch_utils import Conv1D
 
 from raytune_ft.core.errors import InputError, did_you_mean
-from raytune_ft.models.loading import has_mamba_layers
+from raytune_ft.models.loading import SCORE_HEAD, has_mamba_layers, ready_for_trl
 from raytune_ft.stage.model_settings import Lora
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
-def add_adapter(model: Any, lora: Lora) -> Any:
+def add_adapter(model: Any, lora: Lora, token_ids: Sequence[int] = ()) -> Any:
+    """`token_ids` are the tokens whose embeddings are trained with it."""
     config = LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=target_names(model, lora),
-        task_type="CAUSAL_LM",
+        use_dora=lora.dora,
+        use_rslora=lora.rslora,
+        modules_to_save=list(lora.modules_to_save) or None,
+        trainable_token_indices=_token_rows(model, lora, token_ids),
+        task_type="SEQ_CLS" if model.get_output_embeddings() is None else "CAUSAL_LM",
     )
-    return get_peft_model(model, config)
+    return ready_for_trl(get_peft_model(model, config))
 
 
-def is_same_adapter(saved: dict[str, Any], lora: Lora, model: Any) -> bool:
+def is_same_adapter(saved: dict[str, Any], lora: Lora, model: Any, token_ids: Sequence[int] = ()) -> bool:
     """Whether a saved adapter_config.json is what these settings would give on this architecture."""
-    settings = (saved.get("r"), saved.get("lora_alpha"), saved.get("lora_dropout"))
+    wanted = {
+        "r": lora.r,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_dora": lora.dora,
+        "use_rslora": lora.rslora,
+        "trainable_token_indices": _token_rows(model, lora, token_ids),
+    }
     targets = saved.get("target_modules") or []
-    if settings != (lora.r, lora.alpha, lora.dropout) or isinstance(targets, str):  # a pattern, which we never write
+    if any((saved.get(key) or None) != (value or None) for key, value in wanted.items()):
         return False
+    if isinstance(targets, str) or set(saved.get("modules_to_save") or ()) != set(lora.modules_to_save):
+        return False  # a string is a pattern, which we never write
     return _targeted(model, targets) == _targeted(model, target_names(model, lora))
 
 
@@ -50,7 +65,28 @@ def adapter_size(model: Any, lora: Lora) -> int:
     """The number of weights in the adapter."""
     targets = target_names(model, lora)
     adapted = [name for name in _linear_layers(model) if any(_matches(name, target) for target in targets)]
-    return lora.r * sum(sum(model.get_submodule(name).weight.shape) for name in adapted)
+    shapes = [model.get_submodule(name).weight.shape for name in adapted]
+    in_full = sum(weight.numel() for module in saved_modules(model, lora).values() for weight in module.parameters())
+    return sum(lora.r * sum(shape) + lora.dora * shape[0] for shape in shapes) + in_full
+
+
+def saved_modules(model: Any, lora: Lora) -> dict[str, Any]:
+    """Those that `modules_to_save` names. PEFT takes any ending of a name, so `norm` also means `input_layernorm`."""
+    modules = dict(model.named_modules())
+    for wanted in lora.modules_to_save:
+        if not any(name.endswith(wanted) and list(module.parameters()) for name, module in modules.items()):
+            known = {name.rpartition(".")[2] for name, _ in modules.items() if hasattr(modules[name], "weight")}
+            raise InputError(f"lora.modules_to_save: the model has no layer '{wanted}'; {did_you_mean(wanted, known)}")
+        if wanted in (lora.targets or ()):
+            raise InputError(f"lora.modules_to_save: '{wanted}' is among lora.targets too; keep one of them")
+    return {name: module for name, module in modules.items() if name.endswith(lora.modules_to_save)}
+
+
+def _token_rows(model: Any, lora: Lora, token_ids: Sequence[int]) -> dict[str, list[int]] | None:
+    """Of the embeddings and the output head, unless they are trained in full. PEFT keeps tied ones tied."""
+    layers, in_full = (model.get_input_embeddings(), model.get_output_embeddings()), saved_modules(model, lora)
+    names = [name for name, module in model.named_modules() if module in layers and name not in in_full]
+    return {name: list(token_ids) for name in names} if token_ids and names else None
 
 
 def untouched_layers(model: Any, lora: Lora) -> list[str]:
@@ -71,7 +107,7 @@ def _targeted(model: Any, targets: list[str]) -> set[str]:
 
 
 def _linear_layers(model: Any) -> list[str]:
-    left_out = _ROUTERS | _read_by_kernels(model)
+    left_out = {SCORE_HEAD} | _ROUTERS | _read_by_kernels(model)
     return [
         name
         for name, module in model.named_modules()

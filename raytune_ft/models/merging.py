@@ -20,6 +20,7 @@ from raytune_ft.core.files import atomic_folder, read_json, write_json
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base, adapter_config, config_file
 from raytune_ft.models.loading import empty_model, kept_exact, weights_dtype
+from raytune_ft.models.new_tokens import missing_tokens, with_rows_for
 from raytune_ft.models.tokenizers import load_config
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.models.weights import Weights, model_file, write_weights
@@ -58,7 +59,7 @@ def merge_to_folder(
 
     `dtype` defaults to the one that `spec` is loaded in here. Where `spec` quantises a base on loading, `qlora_base`
     chooses between the weights that the adapter was trained on and those in the base's files. `on_tensor` is called
-    all along, and may raise to stop the work.
+    all along, and may raise to stop the work. The embeddings gain a row for each token of `tokenizer` that they lack.
     """
     check_mergeable(spec)
     base = adapter_base(spec) or spec
@@ -70,6 +71,9 @@ def merge_to_folder(
     changes = _plain_changes(spec, skeleton, set(layers.values()))
     rounded_in_training = base is not spec and base.quantize and not _quantization(base)
     through_nf4 = _nf4_layers(skeleton) if rounded_in_training and qlora_base == "dequantized" else set()
+    new_tokens = missing_tokens(spec, tokenizer) if tokenizer is not None else {}
+    by_name = dict(skeleton.named_modules())
+    by_token = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
 
     def merged_tensors() -> Iterator[torch.Tensor]:
         for name, in_model in layers.items():
@@ -83,12 +87,14 @@ def merge_to_folder(
                 if changes and (change := changes.get(in_model)):
                     matrix = _changed(matrix, change, name, spec)
                 tensor = matrix.T if transposed else matrix
+            if new_tokens and any(module is by_name.get(in_model.rpartition(".")[0]) for module in by_token):
+                tensor = with_rows_for(tensor, new_tokens)
             stays_fp32 = any(part in in_model for part in fp32_modules(skeleton, strict=True))
             yield _cast(tensor, torch.float32 if stays_fp32 else saved_as, name)
 
     with atomic_folder(folder) as partial:
         write_weights(partial, list(layers), merged_tensors())
-        _copy_config(base, partial, saved_as)
+        _copy_config(base, partial, saved_as, max(new_tokens, default=-1) + 1)
         if changes is None:
             _merge_with_peft(spec, partial, saved_as)
         write_json(partial / _GENERATION, generation_config(spec, tokenizer))
@@ -205,12 +211,14 @@ def _merge_with_peft(spec: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
     write_json(folder / "config.json", config)
 
 
-def _copy_config(base: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
+def _copy_config(base: ModelSpec, folder: Path, dtype: torch.dtype, least_vocabulary: int) -> None:
     # As its publisher wrote it, since older libraries and other runtimes can't read the newest spelling.
     config = read_json(config_file(base))
     for part in (config, config.get("text_config") or {}):
         part.pop("quantization_config", None)
         part.pop("_name_or_path", None)  # a converter would copy that path into its GGUF file
+        if "vocab_size" in part:
+            part["vocab_size"] = max(part["vocab_size"], least_vocabulary)
         for key in {"dtype", "torch_dtype"} & set(part):
             part[key] = str(dtype).removeprefix("torch.")
     write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AddedToken, AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models.identity import adapter_base, config_file
@@ -26,8 +26,8 @@ def load_config(spec: ModelSpec) -> Any:
 def load_tokenizer(spec: ModelSpec) -> Any:
     """For a language model, which must be able to end and to pad its text."""
     config, tokenizer = load_config(spec).get_text_config(), read_tokenizer(spec)
-    if len(tokenizer) > config.vocab_size and spec.tokenizer:
-        raise InputError(f"{spec.tokenizer} has {len(tokenizer):,} tokens, but the model only {config.vocab_size:,}")
+    if spec.tokenizer and (size := len(_read_tokenizer(spec))) > config.vocab_size:
+        raise InputError(f"{spec.tokenizer} has {size:,} tokens, but the model only {config.vocab_size:,}")
     if tokenizer.eos_token is None:  # a bare tokenizer.json doesn't say which tokens are special
         for role in ("eos", "bos", "pad"):
             ids = getattr(config, f"{role}_token_id", None)
@@ -48,9 +48,24 @@ def read_tokenizer(spec: ModelSpec) -> Any:
         raise InputError(f"the tokenizer of '{spec.tokenizer or spec.path}' can't be loaded: {cause}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"'{spec.tokenizer or spec.path}' holds no tokenizer; name one in model.tokenizer")
-    if spec.chat_template:
+    tokens = {text: AddedToken(text, normalized=False) for text in spec.add_tokens}
+    if spec.template_model:
+        other = read_tokenizer(ModelSpec(path=spec.template_model, trust_remote_code=spec.trust_remote_code))
+        if not other.chat_template:
+            raise InputError(f"model.chat_template: '{spec.template_model}' has no chat template")
+        tokenizer.chat_template, tokens = other.chat_template, tokens | template_tokens(other)
+    elif spec.chat_template:
         tokenizer.chat_template = spec.chat_template
+    known = tokenizer.get_added_vocab()
+    if new := [token for text, token in tokens.items() if text not in known]:
+        tokenizer.add_tokens(new)
     return tokenizer
+
+
+def template_tokens(tokenizer: Any) -> dict[str, Any]:
+    """The added tokens that the chat template spells out, by their text."""
+    template, added = str(tokenizer.chat_template or ""), tokenizer.added_tokens_decoder.values()
+    return {token.content: token for token in added if token.content.strip() and token.content in template}
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> list[int]:

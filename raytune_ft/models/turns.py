@@ -71,6 +71,13 @@ def answer_end_ids(tokenizer: Any, named: int | list[int] | None) -> list[int]:
     return list(dict.fromkeys(ids))
 
 
+def ids_after_answer(tokenizer: Any) -> list[int]:
+    """What the template writes after the token that ends a conversation's last answer, such as ChatML's newline."""
+    gaps = _gaps(tokenizer, "user", "assistant", add_generation_prompt=False) if tokenizer.chat_template else None
+    ids, ends = tokenizer.encode(gaps[2], add_special_tokens=False) if gaps else [], answer_end_ids(tokenizer, None)
+    return next((ids[at + 1 :] for at in reversed(range(len(ids))) if ids[at] in ends), [])
+
+
 def _gaps(tokenizer: Any, *roles: str, **options: Any) -> list[str] | None:
     marks = [f"{_MARK}{number}" for number in range(len(roles))]
     messages = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]

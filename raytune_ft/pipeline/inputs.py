@@ -14,6 +14,7 @@ from raytune_ft.core import plugins
 from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.files import cache_folder, on_this_node, read_json, working_dir_of, write_json
 from raytune_ft.core.settings import nested_values
+from raytune_ft.core.stage_paths import stage_in
 from raytune_ft.data.sources import Source, data_files
 from raytune_ft.models.identity import adapter_base, model_files
 from raytune_ft.pipeline.store import RunStore
@@ -88,8 +89,10 @@ class Inputs:
         bases = {one.path: base.path for one in models if one.folder and (base := adapter_base(one)) and base.folder}
         weights = {*(one.path for one in models if one.folder), *bases.values()}
         found = {Input(path) for path in weights}
-        found |= {Input(one.tokenizer) for one in models if one.tokenizer and Path(one.tokenizer).is_absolute()}
-        found |= {Input(one.path, is_data=True) for one in values if isinstance(one, Source) and not one.on_hub}
+        tokenizers = (name for one in models for name in (one.tokenizer, one.template_model))
+        found |= {Input(name) for name in tokenizers if name and Path(name).is_absolute()}
+        sources = (one for one in values if isinstance(one, Source))
+        found |= {Input(one.path, is_data=True) for one in sources if not (one.on_hub or stage_in(one.path))}
         inputs = cls(bases=bases, plug_ins=task.plug_ins.for_other_nodes())
         has_copies = bool(store.storage.children(store.path / INPUTS))
         for one in found:

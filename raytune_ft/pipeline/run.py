@@ -14,11 +14,12 @@ def run_job(executor: Executor, only: str | None = None) -> dict[str, StageTask]
     if only is not None:
         if only not in tasks:
             raise InputError(f"the job has no stage '{only}'; {did_you_mean(only, tasks)}")
-        if (parent := tasks[only].parent) and parent.result() is None:
-            raise InputError(
-                f"stage {only} starts from {job.stages[only].parent}, which is not done with the job's present "
-                "settings; run that first, or leave out --stage"
-            )
+        for other in (job.stages[only].parent, *tasks[only].uses):
+            if other in tasks and tasks[other].folder.result() is None:
+                raise InputError(
+                    f"stage {only} {'needs' if other in tasks[only].uses else 'starts from'} {other}, which is not "
+                    "done with the job's present settings; run that first, or leave out --stage"
+                )
     to_run = {}
     for name in tasks if only is None else [only]:
         if tasks[name].folder.result() is None:

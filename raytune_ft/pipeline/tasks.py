@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytune_ft.config import kinds
-from raytune_ft.config.job import JOB_MODEL, Job
+from raytune_ft.config.job import Job
 from raytune_ft.core import commits, plugins
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import InputError
@@ -12,6 +12,7 @@ from raytune_ft.core.files import read_rows
 from raytune_ft.core.registry import is_users
 from raytune_ft.core.secrets import without_secrets
 from raytune_ft.core.settings import nested_values
+from raytune_ft.core.stage_paths import JOB_MODEL, path_of_stage, stages_named_in
 from raytune_ft.models import identity
 from raytune_ft.pipeline.format_1 import keys
 from raytune_ft.pipeline.format_1.prompts import earlier_prompts
@@ -19,6 +20,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.time_limits import continued
 from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.folder import FORMAT
+from raytune_ft.stage.references import with_paths
 from raytune_ft.training.stage import TrainingStage
 
 _KEY_LENGTH = 16
@@ -34,7 +36,9 @@ def plan_tasks(job: Job, store: RunStore, formats: Mapping[str, int] | None = No
     for name, stage in job.stages.items():
         parent = tasks[stage.parent] if stage.parent and stage.parent != JOB_MODEL else None
         start_key = parent.key if parent else source_key
-        fingerprint = _key(stage, job, start_key)
+        used = {other: tasks[other] for other in stages_named_in(stage) if other != JOB_MODEL}
+        by_key = {JOB_MODEL: source_key} | {other: task.key for other, task in used.items()}
+        fingerprint = _key(with_paths(stage, {one: path_of_stage(key) for one, key in by_key.items()}), job, start_key)
         former = None
         if parent is None or parent.format == 1:
             former = keys.key_in_use(stage, job, start_key, fingerprint, store, (formats or {}).get(name))
@@ -46,15 +50,18 @@ def plan_tasks(job: Job, store: RunStore, formats: Mapping[str, int] | None = No
             start=source.at(parent.folder.model) if parent else source,
             start_key=start_key,
             parent=parent.folder if parent else None,
+            uses={other: task.folder for other, task in used.items()},
             scores=store.scores,
             seed=job.seed,
             fast=job.speed == "auto",
-            workers=job.resources.workers if stage.trains else 1,
+            workers=job.resources.workers if stage.trains or stage.distributed else 1,
             gpu_memory_gb=job.resources.gpu_memory_gb,
             job_name=job.name,
             format=1 if former else FORMAT,
             fingerprint=fingerprint,
-            data_fingerprints=stage.data_fingerprints(),
+            data_fingerprints=None
+            if any(job.stages[other].kind == "generate" for other in used)
+            else stage.data_fingerprints(),
             plug_ins=plugins.Parcel.of(value for value in nested_values(stage) if isinstance(value, str)),
         )
         tasks[name] = continued(tasks[name], stage, store)

@@ -6,16 +6,20 @@ from functools import cache
 from itertools import compress
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from raytune_ft.core.errors import InputError, RunError, did_you_mean
 from raytune_ft.core.files import on_this_node
+from raytune_ft.core.settings import error_at
+from raytune_ft.core.stage_paths import stage_in
+from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.models import identity
 from raytune_ft.rewards.base import Group, Reward, Row, message_text
 from raytune_ft.stage.model_settings import ModelSpec
 
 if TYPE_CHECKING:
+    from raytune_ft.data.chat import Renderer
     from raytune_ft.models.classifier import Classifier, Encoded
 
 logger = logging.getLogger(__name__)
@@ -26,6 +30,7 @@ class RewardModel(Reward):
     only_how_it_runs: ClassVar = {"batch_size", "actors", "cpus", "gpus"}
 
     model: ModelSpec
+    stage: str | None = None  # short for `model: {stage: NAME}`, as which it is stored
     label: NonNegativeInt | str | None = None  # needed where it has several
     output: Literal["logit", "probability"] | None = None  # the logit of a single label, else the probability
     input: Literal["chat", "pair", "completion"] | None = None  # chat if it has a template, else pair
@@ -35,6 +40,15 @@ class RewardModel(Reward):
     actors: PositiveInt = 1
     cpus: NonNegativeFloat = 0  # reserved for each actor; with none it uses the trainer's, which waits for it
     gpus: float = Field(0, ge=0, le=1)  # for each actor; a fraction shares a card
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_a_stage(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("stage") is None:
+            return given
+        if "model" in given:
+            raise error_at("stage", "can't stand beside `model`; keep one of them")
+        return given | {"model": {"stage": given["stage"]}, "stage": None}
 
     @field_validator("model", mode="before")
     @classmethod
@@ -81,6 +95,8 @@ class RewardModel(Reward):
         return [[next(scores) for _ in group.completions] for group in groups]
 
     def check(self, row: Row, env: EnvSpec | None) -> None:
+        if stage_in(self.model.path):  # it has yet to be trained
+            return
         _ = self._label
         if self._encode(row, "")[1] and self.overlong != "keep_end":
             raise InputError(
@@ -115,6 +131,8 @@ class RewardModel(Reward):
         from jinja2 import TemplateError
 
         classifier = self._classifier
+        if self.input is None and classifier.origin.get("stage", {}).get("kind") == "reward":
+            return self._encode_as_trained(row, answer)
         form = self.input or ("chat" if classifier.tokenizer.chat_template else "pair")
         answer = classifier.as_plain_text(answer)
         if form == "completion":
@@ -131,6 +149,33 @@ class RewardModel(Reward):
             return classifier.encode_chat([*messages, {"role": "assistant", "content": answer}], self._limit)
         except TemplateError as error:
             raise InputError(f"the chat template of {self.model.path} refuses the prompt: {error}") from None
+
+    def _encode_as_trained(self, row: Row, answer: str) -> tuple["Encoded", bool]:
+        """As a `reward` stage renders one side of a pair."""
+        from raytune_ft.data.columns import BadRow
+        from raytune_ft.data.shapes import Prompt
+
+        renderer, ending = _renderer(self._classifier)
+        messages, answer = _messages(prompt := row.get("prompt")), answer.encode(errors="replace").decode()
+        asked = Prompt(
+            prompt if isinstance(prompt, str) else [one | {"content": message_text(one)} for one in messages]
+        )
+        try:
+            sequences = renderer.sequences(asked, answer)
+            ids = sequences[-1].ids if sequences else [*renderer.prompt_ids(asked), renderer.tokenizer.eos_token_id]
+        except BadRow as fault:
+            raise InputError(f"{self.model.path}: {fault}") from None
+        return {"input_ids": renderer.cut_start(ids + ending, self._limit)}, len(ids + ending) > self._limit
+
+
+@cache
+def _renderer(classifier: "Classifier") -> tuple["Renderer", list[int]]:
+    from raytune_ft.data.chat import Renderer
+    from raytune_ft.models.turns import ids_after_answer
+
+    return Renderer(classifier.tokenizer, Rendering.as_trained(classifier.origin)), ids_after_answer(
+        classifier.tokenizer
+    )
 
 
 @cache

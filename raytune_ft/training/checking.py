@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -12,13 +12,14 @@ import torch
 from transformers import Trainer
 
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.stage_paths import stages_named_in
 from raytune_ft.envs.episodes import describe
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_config
-from raytune_ft.models.loading import empty_model, is_quantized
-from raytune_ft.models.lora import untouched_layers
+from raytune_ft.models.loading import empty_model, is_classifier, is_quantized
+from raytune_ft.models.lora import saved_modules, untouched_layers
 from raytune_ft.models.optimizers import ADAMW_BITS
-from raytune_ft.models.tokenizers import load_tokenizer
+from raytune_ft.models.tokenizers import load_config, load_tokenizer
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.arguments import build_arguments, require_packages
 from raytune_ft.training.data import prepared_rows, schedule_of
@@ -29,7 +30,9 @@ from raytune_ft.training.stage import TrainingStage
 from raytune_ft.training.trackers import check_trackers
 
 
-def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any]:
+def check_training(
+    stage: TrainingStage, context: StageContext, row_warnings: Callable[[Any], list[str]]
+) -> dict[str, Any]:
     task = context.task
     idle = _refuse_idle(chain(idle_settings(stage), _idle_here(stage, context)), context)
     require_packages(stage)
@@ -38,7 +41,11 @@ def check_training(stage: TrainingStage, context: StageContext) -> dict[str, Any
         describe(stage.eval.env)
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
     warnings = _check_model(stage, context, model)
+    if awaited := stages_named_in([stage.data, stage.validation]):
+        data = f"made by stage {', '.join(awaited)}, and checked when this stage starts"
+        return {"data": data, "warnings": [*idle, *warnings, *tracker_warnings]}
     prepared = prepared_rows(stage, tokenizer, context)
+    warnings += row_warnings(prepared.train)
     idle += _refuse_idle(_idle_template(stage, tokenizer, prepared.train), context)
     schedule = schedule_of(stage, prepared, tokenizer, context)
     _check_arguments(stage, schedule, context)
@@ -78,6 +85,8 @@ def _idle_here(stage: TrainingStage, context: StageContext) -> Iterator[IdleSett
         yield IdleSetting(("train", "fp16"), "a CPU has no fp16 mixed precision. Leave it out")
     if on_cpu and train.get("ddp_backend") == "nccl" and context.task.workers > 1:
         yield IdleSetting(("train", "ddp_backend"), "nccl needs GPUs. Leave it out")
+    if stage.freeze_embeddings and not stage.lora and context.task.source.add_tokens:
+        yield IdleSetting(("freeze_embeddings",), "model.add_tokens needs its embeddings trained. Leave one out")
     if context.task.fast and train.get("cache_implementation"):
         yield IdleSetting(("train", "cache_implementation"), "the fast sampler has its own cache; write `speed: off`")
 
@@ -92,6 +101,16 @@ def _idle_template(stage: TrainingStage, tokenizer: Any, rows: Any) -> Iterator[
 
 def _check_model(stage: TrainingStage, context: StageContext, model: Any) -> list[str]:
     source, warnings = context.task.source, []
+    if is_classifier(source) and (
+        stage.generates or (not adapter_config(source) and load_config(source).num_labels != 1)
+    ):
+        raise InputError(f"'{source.path}' is a sequence classifier; only a `reward` stage trains one, with one label")
+    if stage.lora and is_quantized(source):
+        for name, module in saved_modules(model, stage.lora).items():
+            if module is not model.get_output_embeddings() and any(
+                type(one) is torch.nn.Linear for one in module.modules()
+            ):
+                raise InputError(f"lora.modules_to_save: {name} is quantised, so it can't be trained in full")
     if stage.lora is None:
         has_no_adapter = context.task.parent is None and adapter_config(source) is None
         if has_no_adapter and is_quantized(source):

@@ -170,7 +170,7 @@ def _of_the_loop(stage: TrainingStage, asked: dict[str, Any]) -> Iterator[tuple[
     if "max_tool_calling_iterations" in asked and not getattr(stage, "tools", ()):
         yield "max_tool_calling_iterations", "the stage has no `tools`"
     if stage.data_kind == "prompts" and asked.get("include_num_input_tokens_seen"):
-        yield "include_num_input_tokens_seen", "TRL can't count them in GRPO; metrics.jsonl has `tokens`"
+        yield "include_num_input_tokens_seen", "TRL can't count them where it samples; metrics.jsonl has `tokens`"
     if isinstance(config := asked.get("accelerator_config", {}), str) or config.keys() - {"non_blocking"}:
         yield "accelerator_config", "raytune-ft cuts and deals out the batches, so it takes only `non_blocking`"
     if isinstance(generation := asked.get("generation_kwargs"), dict):
@@ -185,5 +185,6 @@ def _of_the_stage(stage: TrainingStage) -> Iterator[tuple[str, str]]:
         yield "keep_best", "nothing is held out to choose by; give the stage `validation: 0.1`"
     if stage.template and stage.data_kind in ("cpt", "preference"):
         yield "template", f"it lays out multiple-choice questions, which a {stage.kind} stage doesn't have"
-    if stage.freeze_embeddings and stage.lora and any("embed" in name for name in stage.lora.targets or ()):
-        yield "freeze_embeddings", "lora.targets names the embeddings; keep one of them"
+    trained = (*(stage.lora.targets or ()), *stage.lora.modules_to_save) if stage.lora else ()
+    if stage.freeze_embeddings and any("embed" in name for name in trained):
+        yield "freeze_embeddings", "lora names the embeddings; keep one of them"

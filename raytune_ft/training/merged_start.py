@@ -1,4 +1,4 @@
-"""The merge between two stages, where the later one can't carry the earlier one's adapter on."""
+"""A stage's own base model: with the adapter merged in that it can't carry on, and with rows for new tokens."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base
 from raytune_ft.models.loading import is_quantized, weights_dtype
 from raytune_ft.models.merging import merge_to_folder
-from raytune_ft.models.rounding import kept_by_dtype
+from raytune_ft.models.rounding import DTYPES, kept_by_dtype
+from raytune_ft.models.tokenizers import load_config
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.stage.base import StageTask
 from raytune_ft.stage.model_settings import ModelSpec
@@ -33,13 +34,21 @@ def merged_start(stage: TrainingStage, task: StageTask, tokenizer: Any, device: 
     return task.start.at(folder).model_copy(update={"quantize": quantize} | read_origin(folder).get("loading", {}))
 
 
+def add_new_tokens(model: ModelSpec, tokenizer: Any, folder: Path) -> None:
+    """A copy of the model in which no other weight is rounded."""
+    stored = str(load_config(model).dtype).removeprefix("torch.")
+    merge_to_folder(model, folder, stored if stored in DTYPES else "float32", tokenizer=tokenizer)
+
+
 def merge_warnings(task: StageTask) -> list[str]:
     return read_origin(task.folder.merged_start).get("warnings", [])
 
 
 def _merge(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device, folder: Path) -> None:
     start, base = task.start, adapter_base(task.start)
-    assert base
+    if base is None:
+        add_new_tokens(start, tokenizer, folder)
+        return
     dtype = str(weights_dtype(base, device, trainable=stage.lora is None)).removeprefix("torch.")
     loading, warnings = {"quantize": None, "dtype": base.dtype}, []
     if stage.lora and is_quantized(start):

@@ -19,12 +19,14 @@ RENAMED = {
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
     "evaluation_strategy": "eval_strategy",
 }
+_KTO_LOSSES = ["=kto", "=apo_zero_unpaired"]  # TRL would find another name out only at the first step
 CHOICES = {"train_sampling_strategy": ["=random", "=sequential", "=group_by_length"]}
 _ALSO_ACCEPTED = {"scale_rewards": ("bool",), "fsdp": ("bool", "list")}  # beyond what TRL's annotations say
 _ABOVE_ZERO = {*_TRL_BATCH_KEYS, "num_train_epochs", "save_steps", "eval_steps", "logging_steps", "save_total_limit"}
 _ABOVE_ZERO |= {"temperature", "max_completion_length", "num_generations", "num_iterations", "steps_per_generation"}
 _ABOVE_ZERO |= {"generation_batch_size", "top_p", "ddp_timeout", "per_device_eval_batch_size"}
 _NOT_NEGATIVE = {"learning_rate", "warmup_steps", "weight_decay", "beta", "max_grad_norm", "seed", "data_seed"}
+_NOT_NEGATIVE |= {"desirable_weight", "undesirable_weight", "center_rewards_coefficient"}
 # TRL would accept these, but here they would do nothing, or the wrong thing.
 REFUSED = {
     name: reason
@@ -41,6 +43,7 @@ REFUSED = {
             "raytune-ft prepares the data itself; see the stage's `overlong`"
         ),
         "model_init_kwargs trust_remote_code chat_template_path eos_token pad_token": "set it under `model:`",
+        "teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs": "set it under `teacher:`",
         "chat_template_kwargs": "use the stage's `template_options`",
         "reward_weights": "give each reward its `weight`",
         "push_to_hub hub_token hub_model_id hub_private_repo hub_revision hub_strategy hub_always_push": (
@@ -140,7 +143,7 @@ class TrainOptions(Settings):
 
 def checked_options(given: dict[str, Any], config_name: str, stage_keys: Collection[str]) -> dict[str, Any]:
     """`given` under TRL's present names, with each value of the type that TRL expects."""
-    trl = accepted(config_name) | CHOICES
+    trl = accepted(config_name) | CHOICES | ({"loss_type": _KTO_LOSSES} if config_name == "KTOConfig" else {})
     options: dict[str, Any] = {}
     for written, value in given.items():
         name = RENAMED.get(written, written)

@@ -1,13 +1,16 @@
 """The model that a stage trains: its parent's adapter carried on, a new adapter, or every weight."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from raytune_ft.core.files import read_json
 from raytune_ft.models.devices import Device
-from raytune_ft.models.identity import adapter_base, adapter_config
-from raytune_ft.models.loading import empty_model, load_base, load_model
+from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, adapter_config
+from raytune_ft.models.loading import empty_model, load_base, load_classifier, load_model
 from raytune_ft.models.lora import add_adapter, is_same_adapter
+from raytune_ft.models.new_tokens import missing_tokens, trained_token_ids
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.stage.base import StageTask
 from raytune_ft.stage.model_settings import ModelSpec
@@ -15,39 +18,59 @@ from raytune_ft.training.merged_start import merged_start
 from raytune_ft.training.sharding import loading_place
 from raytune_ft.training.stage import TrainingStage
 
+_TOKENS = "trainable_token_indices"
+
 
 def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> tuple[Any, ModelSpec]:
     """The model, and the base model beneath its adapter (itself, where there is none)."""
     model, base = _loaded(stage, task, tokenizer, device)
-    # For GRPO's rollouts, and for whoever loads a full model that is saved from this one.
-    model.generation_config.eos_token_id = answer_end_ids(tokenizer, model.generation_config.eos_token_id)
+    if stage.generates:  # for GRPO's rollouts, and for whoever loads a full model that is saved from this one
+        model.generation_config.eos_token_id = answer_end_ids(tokenizer, model.generation_config.eos_token_id)
     return model, base
 
 
 def _loaded(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> tuple[Any, ModelSpec]:
     base, place = task.start, loading_place(stage, task, device)
-    if saved := adapter_config(task.start):
-        if stage.lora and is_same_adapter(saved, stage.lora, empty_model(task.start)):
-            model, base = load_model(task.start, device, trainable=True, place=place), adapter_base(task.start) or base
-            model.peft_config["default"].base_model_name_or_path = base.path  # it may be another node's path
-            return model, base
+    tokens = _trained_tokens(task, tokenizer)
+    saved = adapter_config(task.start)
+    if saved and stage.lora and stage.generates and is_same_adapter(saved, stage.lora, empty_model(task.start), tokens):
+        model, base = load_model(task.start, device, trainable=True, place=place), adapter_base(task.start) or base
+        model.peft_config["default"].base_model_name_or_path = base.path  # it may be another node's path
+        return model, base
+    if saved or missing_tokens(task.start, tokenizer):
         base = merged_start(stage, task, tokenizer, device)
     if stage.lora:
-        return add_adapter(load_base(base, device, place=place), stage.lora), base
+        model = (load_base if stage.generates else load_classifier)(base, device, place=place)
+        return add_adapter(model, stage.lora, tokens), base
     base = base.model_copy(update={"quantize": None})
-    model = load_model(base, device, trainable=True, place=place)
+    model = (load_model if stage.generates else load_classifier)(base, device, trainable=True, place=place)
     if stage.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)  # and with them a tied output head
     return model, base
 
 
+def _trained_tokens(task: StageTask, tokenizer: Any) -> list[int]:
+    """A stage that has begun without any goes on so, or its checkpoint would not fit."""
+    begun = (read_json(file) for file in task.folder.checkpoints.glob(f"checkpoint-*/{ADAPTER_CONFIG}"))
+    if task.source.chat_template and not task.source.add_tokens and not next(begun, {_TOKENS: True}).get(_TOKENS):
+        return []
+    return trained_token_ids(task.source, tokenizer)
+
+
 @contextmanager
 def adapters_kept_exact(model: Any) -> Iterator[None]:
-    """TRL casts a QLoRA adapter to bf16, where the small steps of DPO and GRPO, past and future, round to nothing."""
-    exact = {name: weight.data.float() for name, weight in model.named_parameters() if "lora_" in name}
+    """TRL casts a QLoRA adapter to bf16, where the small steps of DPO and GRPO, past and future, round to nothing.
+
+    Its copy of the adapter, the reference policy, also leaves out the embeddings of trained tokens.
+    """
+    exact = {
+        name: weight.data.float() if weight.is_cuda or "modules_to_save" not in name else weight.data
+        for name, weight in model.named_parameters()  # only autocast lets a whole layer be wider than its neighbours
+        if re.search(r"\.default\b", name)
+    }
     yield
     for name, weight in model.named_parameters():
         if name in exact:
             weight.data = exact[name].to(weight.device)
-        elif (original := name.replace(".ref.", ".default.")) in exact:  # TRL's copy, the reference policy
+        elif (original := re.sub(r"\.ref\b", ".default", name)) in exact:
             weight.data = exact[original].to(weight.device, copy=True)

@@ -14,7 +14,7 @@ from typing import Any, get_args
 SHARED = "TrainingArguments"
 _FILE = Path(__file__).with_suffix(".json")
 _DEFAULTS_FILE = _FILE.with_name("trl_defaults.json")
-_CONFIGS = ("SFTConfig", "DPOConfig", "GRPOConfig")
+_CONFIGS = ("SFTConfig", "DPOConfig", "GRPOConfig", "KTOConfig", "RewardConfig", "DistillationConfig")
 _TYPES = {"bool", "int", "float", "str", "dict", "list", "None"}
 
 Accepted = dict[str, list[str]]  # a setting's name, and its types or, as `=value`, its choices
