@@ -75,7 +75,7 @@ class RayExecutor(Executor):
         share = f"{placement.gpus:g} GPU" if placement.gpus else f"{placement.cpus:g} CPU core(s)"
         self.watcher.note(f"Training on {placement.device.upper()}: {resources.workers} worker(s) with {share} each")
         needed = {pool for name in tasks for pool in self.job.stages[name].pools}
-        pools = models.start_beside(Pools.start(needed, resources, placement), placement)
+        pools = models.start_beside(Pools.start(needed, resources, placement), placement, self.store.storage)
         if runtime.is_the_callers:  # elsewhere they end when we disconnect
             self._stack.callback(pools.stop)
         shared = RunResources(self.store, placement, pools, on_cluster=not runtime.is_private)

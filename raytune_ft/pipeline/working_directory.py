@@ -30,6 +30,7 @@ class WorkingDirectory:
             task,
             folder=StageFolder(self._here(task.folder.path)),
             parent=task.parent and StageFolder(self._here(task.parent.path)),
+            uses={name: StageFolder(self._here(folder.path)) for name, folder in task.uses.items()},
             continues=task.continues and StageFolder(self._here(task.continues.path)),
             scores=task.scores and self._here(task.scores),
             source=source,
@@ -60,15 +61,19 @@ class WorkingDirectory:
         identity.known_bases.update(self._inputs.moved([*map(list, self._inputs.bases.items())], self._root))
         source, start = self.task.source, self.task.start
         beneath = (identity.adapter_base(source) or source) if source.folder else source
-        if beneath.folder and start != source and _lies_on_the_jobs_model(start):
-            identity.known_bases[start.path] = beneath.path  # it names a path that held where and when it was trained
+        used = [source.at(folder.model) for folder in self.task.uses.values() if folder.model.is_dir()]
+        for model in (start, *used):
+            if beneath.folder and model != source and _lies_on_the_jobs_model(model):
+                identity.known_bases[model.path] = beneath.path  # it names a path that held where it was trained
         return parse_stage(self._inputs.moved(settings, self._root))
 
     def _fetch(self) -> None:
         task, storage = self.task, self.storage
         storage.evict(task.folder.checkpoints)
-        for folder in filter(None, (task.folder, task.parent, task.continues)):
+        for folder in filter(None, (task.folder, task.parent, task.continues, *task.uses.values())):
             syncing.fetch_stage(storage, folder.path)
+        for folder in task.uses.values():
+            syncing.fetch_model(storage, folder.model)
         if task.start != task.source:
             syncing.fetch_model(storage, Path(task.start.path))
         for path in filter(None, (task.scores, *(self._root / copy.folder for copy in self._inputs.copies.values()))):
@@ -86,7 +91,9 @@ class WorkingDirectory:
         return self._root / path.relative_to(self._store.path)
 
     def _moved(self, model: ModelSpec) -> ModelSpec:
-        return model.model_copy(update=self._inputs.moved(model.model_dump(include={"path", "tokenizer"}), self._root))
+        return model.model_copy(
+            update=self._inputs.moved(model.model_dump(include={"path", "tokenizer", "chat_template"}), self._root)
+        )
 
 
 def _lies_on_the_jobs_model(model: ModelSpec) -> bool:
