@@ -16,7 +16,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.data.chat import Renderer
 from raytune_ft.data.columns import BadRow, Dropped
 from raytune_ft.data.examples import CONTEXT, NO_TRAINED_TOKENS, SCHEMAS, shape_of
-from raytune_ft.data.intake import Intake, Rows, feeds_of
+from raytune_ft.data.intake import Intake, OnRows, Rows, feeds_of
 from raytune_ft.data.prompt_rows import PromptRow, prompt_row
 from raytune_ft.data.questions import Counting
 from raytune_ft.data.rendering_settings import Rendering
@@ -46,6 +46,7 @@ class Builder:
     rendering: Rendering
     split: Split
     folder: Path
+    on_rows: OnRows
 
     def build(self, rows: Rows, validation: Rows | float | None) -> Report:
         seed = self.rendering.seed
@@ -88,7 +89,7 @@ class Builder:
         for feed in feeds_of(rows, self.kind):
             if self.split.rule == "prompt":
                 feed.source.require_one_split()
-            intake.take(feed)
+            intake.take(feed, self.on_rows)
         if self.rendering.overlong == "auto" and intake.too_long > _FEW * (len(intake) + intake.too_long):
             raise InputError(self._too_many_too_long(intake))
         if not len(intake):
@@ -105,12 +106,14 @@ class Builder:
         limit = rendering.max_prompt_length if longest.limit == "max_prompt_length" else rendering.limit
         counts_answer = rendering.answer_tokens and longest.limit != "max_prompt_length"
         answer = f", with max_completion_length's {rendering.answer_tokens:,}" if counts_answer else ""
+        about = "about " if longest.is_estimate else ""
         remedy = "Use a model with a longer context"
         if longest.limit != CONTEXT:
             remedy = f"To keep them, write `{longest.limit}: {longest.needed}` under `train:`, or leave it out"
         return (
             f"{intake.too_long:,} of {_rows(len(intake) + intake.too_long)} of {_names(intake)} are longer than "
-            f"{longest.limit} ({limit:,} tokens); the longest, {where}, has {longest.needed:,}{answer}. {remedy}. "
+            f"{longest.limit} ({limit:,} tokens); the longest, {where}, has {about}{longest.needed:,}{answer}. "
+            f"{remedy}. "
             "To do without them, give the stage `overlong: drop`; to cut their prompts' starts, `overlong: cut`"
         )
 
@@ -145,7 +148,7 @@ class Builder:
     def _write(self, name: str, intake: Intake, order: Indices, budget: int | None) -> _Written:
         path, schema = self.folder / name, SCHEMAS[self.kind]
         if self.kind == "cpt":
-            packer = Packer(Renderer(self.tokenizer, self.rendering), intake, order, budget)
+            packer = Packer(Renderer(self.tokenizer, self.rendering), intake, order, budget, self.on_rows)
             totals = write_examples(path, schema, packer)
             if not totals.examples:
                 raise InputError(f"{intake.sources[0][0].path}: {NO_TRAINED_TOKENS}, as the text is a single token")

@@ -99,8 +99,10 @@ class Columns:
         self.samples: dict[str, list[Values]] = {}  # for each column, the first rows that fill it
         self.spellings: dict[str, set[str]] = defaultdict(set)  # the first of its distinct values
         self.decided: dict[Any, Any] = {}  # what readers work out once for the file
+        self.rows_seen = 0
         layouts = set()
         for row in rows:
+            self.rows_seen += 1
             layouts.add(frozenset(name for name, value in row.items() if value is not None))
             for name, value in row.items():
                 sample = self.samples.setdefault(name, [])

@@ -99,6 +99,17 @@ class ControlTokens:
             return False
         return first[0] in self._formats and len(self._formats.intersection(self._pattern.findall(text))) > 1
 
+    def from_last_token(self, text: str) -> str:
+        """A tokenizer parts text at control tokens first, so nothing before the last one bears on what follows."""
+        last = max((found.start() for found in self._parting.finditer(text)), default=0)
+        return text[last:]
+
+    @cached_property
+    def _parting(self) -> re.Pattern[str]:
+        added = [] if self._tokenizer.split_special_tokens else self._tokenizer.added_tokens_decoder.values()
+        anywhere = {token.content for token in added if not (token.single_word or token.normalized)}
+        return re.compile(_any_of(anywhere & self._names))
+
     def found_in(self, text: str) -> bool:
         return bool(self._pattern.search(text))
 

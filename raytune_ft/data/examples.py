@@ -13,6 +13,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.data.chat import Tokens
 from raytune_ft.data.columns import BadRow, Dropped, Fields
 from raytune_ft.data.feedback import Feedback, feedback_of
+from raytune_ft.data.long_texts import BoundedRenderer
 from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.messages import holds_an_answer
 from raytune_ft.data.questions import Counting, Question, question_of
@@ -44,9 +45,12 @@ Shape = str | Exchange | Pair | Prompt | Question
 
 
 class TooLong(Dropped):
-    def __init__(self, limit: str, needed: int) -> None:
-        super().__init__(f"longer than {limit}")
-        self.limit, self.needed = limit, needed
+    def __init__(self, limit: str, needed: int, is_estimate: bool = False) -> None:
+        super().__init__(limit, needed, is_estimate)  # all of them, so that it can be pickled
+        self.limit, self.needed, self.is_estimate = limit, needed, is_estimate
+
+    def __str__(self) -> str:
+        return f"longer than {self.limit}"
 
 
 @dataclass(frozen=True)
@@ -91,13 +95,14 @@ def _shape(kind: Kind, fields: Fields, rendering: Rendering, counting: Callable[
 
 class ExampleMaker:
     def __init__(self, tokenizer: Any, rendering: Rendering) -> None:
-        self._mcq = McqEncoder(tokenizer, rendering)
-        self._renderer, self._rendering = self._mcq.renderer, rendering
+        self._renderer, self._rendering = BoundedRenderer(tokenizer, rendering, rendering.limit), rendering
+        self._mcq = McqEncoder(tokenizer, rendering, self._renderer)
         self._found = Findings()
 
     def __call__(self, shape: Shape, values: dict[str, Any]) -> tuple[list[Example], Findings]:
         self._found = Findings()
         self._renderer.notes.clear()
+        self._renderer.tokens_left_out = 0
         match shape:
             case str():
                 examples = [self._document(shape)]
@@ -165,7 +170,8 @@ class ExampleMaker:
         if rendering.overlong == "cut":
             return
         if length > rendering.limit:
-            raise TooLong("max_length" if rendering.max_length else CONTEXT, length)
+            left_out = self._renderer.tokens_left_out
+            raise TooLong("max_length" if rendering.max_length else CONTEXT, length + left_out, bool(left_out))
         if prompt_length > (rendering.max_prompt_length or prompt_length):
             raise TooLong("max_prompt_length", prompt_length)
 

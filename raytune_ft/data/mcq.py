@@ -17,8 +17,8 @@ from raytune_ft.data.template import PROBE
 class McqEncoder:
     """Training and evaluation both go through this, so they see the same prompt."""
 
-    def __init__(self, tokenizer: Any, rendering: Rendering) -> None:
-        self.renderer = Renderer(tokenizer, rendering)
+    def __init__(self, tokenizer: Any, rendering: Rendering, renderer: Renderer | None = None) -> None:
+        self.renderer = renderer or Renderer(tokenizer, rendering)
         self.max_length = min(rendering.limit, rendering.max_prompt_length or rendering.limit)
         self._rendering = rendering
         self._digits_after: dict[str, tuple[list[int], list[int]]] = {}

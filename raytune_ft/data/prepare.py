@@ -18,7 +18,7 @@ from raytune_ft.core.digests import digest_of, file_digest
 from raytune_ft.core.errors import InputError, RunError, changed_during_run
 from raytune_ft.core.files import atomic_folder, cache_folder, write_json
 from raytune_ft.data.building import HELD_OUT_ROWS, PROMPT_ROWS, TRAIN, VALIDATION, Builder
-from raytune_ft.data.intake import Rows, sources_among
+from raytune_ft.data.intake import OnRows, Rows, sources_among
 from raytune_ft.data.prompt_rows import PromptRow
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.report import Report
@@ -70,6 +70,7 @@ def prepare(
     validation: Rows | float | None = None,
     split: Split | None = None,
     keyed: Sequence[str | None] | None = None,
+    on_rows: OnRows = lambda phase, done, total: None,
 ) -> Prepared:
     """`keyed` holds the fingerprints that `rows` and `validation` had when the stage got its key."""
     if isinstance(validation, int | float):
@@ -88,7 +89,7 @@ def prepare(
 
     def build(scratch: Path) -> Report:
         require_unchanged()
-        report = Builder(kind, tokenizer, rendering, split, scratch).build(rows, validation)
+        report = Builder(kind, tokenizer, rendering, split, scratch, on_rows).build(rows, validation)
         require_unchanged()
         return report
 

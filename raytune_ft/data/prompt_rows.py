@@ -1,5 +1,6 @@
 """Rows as prompts to answer, each with its reference answer if it has one. They are read as training reads them."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from raytune_ft.data.columns import BadRow, Dropped, Fields, is_filled, plain_name
 from raytune_ft.data.feedback import label_column
+from raytune_ft.data.long_texts import BoundedRenderer
 from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.messages import Message
 from raytune_ft.data.questions import DIGITS, Counting, Question, question_of, unanswered_question
@@ -39,8 +41,8 @@ class PromptEncoder:
     """The ids that training puts before a row's answer. Raises BadRow where the chat template refuses the row."""
 
     def __init__(self, tokenizer: Any, rendering: Rendering) -> None:
-        self._mcq = McqEncoder(tokenizer, rendering)
-        self.renderer = self._mcq.renderer
+        self.renderer = BoundedRenderer(tokenizer, rendering, rendering.context_length or sys.maxsize)
+        self._mcq = McqEncoder(tokenizer, rendering, self.renderer)
         room = min(rendering.limit - rendering.answer_tokens, rendering.max_prompt_length or rendering.limit)
         self._cut_to = max(1, room) if rendering.overlong == "cut" else None
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from raytune_ft.data.chat import DOUBLED_BOS, Renderer, Tokens
 from raytune_ft.data.control_tokens import AS_TEXT, MARK
 from raytune_ft.data.examples import Example
-from raytune_ft.data.intake import Intake
+from raytune_ft.data.intake import Intake, OnRows
 from raytune_ft.data.report import Sample
 from raytune_ft.data.split import Indices
 
@@ -68,7 +68,8 @@ def _counted_batches(examples: Iterable[Example], schema: pa.Schema, totals: Tot
 class Packer:
     """Joins documents as BOS text EOS and cuts the stream into sequences. Tokenises no further than the budget."""
 
-    def __init__(self, renderer: Renderer, intake: Intake, order: Indices, budget: int | None) -> None:
+    def __init__(self, renderer: Renderer, intake: Intake, order: Indices, budget: int | None, on_rows: OnRows) -> None:
+        self._on_rows = on_rows
         self._renderer, self._intake, self._order, self._budget = renderer, intake, order, budget
         self.documents = 0
         self.cut_short = False
@@ -105,6 +106,8 @@ class Packer:
         opening = [] if bos is None or (bos == eos and not self._renderer.adds_bos) else [bos]
         counted: set[int] = set()
         for texts in self._batches():
+            if self.documents:
+                self._on_rows("tokenising", self.documents, len(self._order))
             for (index, text), ids in zip(texts, self._renderer.encode([text for _, text in texts]), strict=True):
                 if MARK in text and index not in counted:
                     counted.add(index)
