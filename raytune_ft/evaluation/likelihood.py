@@ -8,10 +8,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from raytune_ft.data.examples import IGNORED
+from raytune_ft.evaluation.metrics import Part
 from raytune_ft.speed.checks import undisturbed
 from raytune_ft.speed.head import token_logprobs
 
 Labelled = tuple[Sequence[int], Sequence[int]]  # token ids, and the same with IGNORED outside the loss
+
+
+def token_losses(model: Any, rows: Any, micro_tokens: int, on_batch: Callable[[], None]) -> list[Part]:
+    """For each row of a tokenised data set, its summed loss and its number of tokens under the loss."""
+    losses: list[Part] = []
+    for some in rows.iter(batch_size=512):
+        labelled = list(zip(some["input_ids"], some.get("labels", some["input_ids"]), strict=True))
+        losses += [(-total, count) for total, count in summed_logprobs(model, labelled, micro_tokens, on_batch)]
+    return losses
 
 
 def summed_logprobs(

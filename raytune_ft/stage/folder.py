@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json, read_rows, write_atomically, write_json
@@ -72,6 +72,15 @@ class StageFolder:
     def row_metrics(self, step: int) -> Path:
         """Each validation row's own metrics, from which a sweep ranks and makes its confidence intervals."""
         return self.path / "validation" / f"step-{step}.json"
+
+    @property
+    def prompts(self) -> Path:
+        """The validation rows as the model was asked them, so that an export is scored on the very same."""
+        return self.path / "validation" / "prompts.json"
+
+    def answers(self, when: Literal["before", "after"]) -> Path:
+        """The answer to each validation row, with its rewards."""
+        return self.path / f"answers-{when}.jsonl"
 
     def result(self, *, require_files: bool = True) -> StageResult | None:
         """With absolute paths. A stage is done when it has a result, and not before."""

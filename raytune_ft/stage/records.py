@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
 State = Literal["pending", "running", "interrupted", "failed", "done"]
+Verdict = Literal["better", "worse", "same", "unclear"]
 
 
 def jsonable(value: Any) -> Any:
@@ -84,6 +85,21 @@ class Best(BaseModel):
     value: float
 
 
+class RewardComparison(BaseModel):
+    """One reward's scores for two models on the same rows. In a stage's result, `a` is before and `b` is after."""
+
+    a: float | None
+    b: float | None
+    gain: float | None
+    interval: tuple[float, float] | None  # the gain's, at 95%
+    verdict: Verdict  # on `b`; "unclear" where the rows are too few to tell
+    rows: int  # that have both scores
+    mended: int  # rows on which `b` scores higher
+    broken: int
+    missing: tuple[int, int]  # rows without a score, for each model
+    pass_fail: bool  # whether every score is 0 or 1, so that the means are shares
+
+
 def _by_task(evaluation: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(evaluation.get("tasks"), dict):
         raise ValueError("is not an episode evaluation")
@@ -121,6 +137,7 @@ class Outcome(_Reported):
     before: dict[str, Any] = {}  # the starting model's held-out metrics
     episodes: EpisodeEvaluation | None = Field(None, alias="driving")
     episodes_before: EpisodeEvaluation | None = Field(None, alias="driving_before")
+    task_scores: dict[str, RewardComparison] = {}  # by reward, on the validation rows
     best: Best | None = None
     verified: bool | None = None  # of an export, with the reason in `verification`
     verification: str | None = None

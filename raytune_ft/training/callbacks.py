@@ -13,29 +13,17 @@ from transformers import TrainerCallback
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import append_row, read_rows
 from raytune_ft.models.devices import Device
-from raytune_ft.stage.base import Rungs, StageContext
+from raytune_ft.stage.base import StageContext
 from raytune_ft.training import checkpoints, ranks
+from raytune_ft.training.evaluation_steps import EarlyStop, evaluation_steps, should_stop_early
 from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.stage import TrainingStage
 
 logger = logging.getLogger(__name__)
-_EVAL_STEPS = 500
 _CHECKPOINTS_KEPT = 2
 _LOGGING_STEPS = 10
 _REFERENCE = "reference_model.pt"
 _IN_THE_LOG = ("loss", "reward", "grad_norm", "learning_rate", "epoch")
-
-
-def _evaluation_steps(stage: TrainingStage, schedule: Schedule, rungs: Rungs | None) -> Container[int]:
-    """However short the stage, an evaluation falls inside it."""
-    if rungs:
-        return rungs.by_step(schedule.steps)
-    strategy, delay = stage.train.get("eval_strategy"), stage.train.get("eval_delay", 0)
-    if (interval := schedule.interval(strategy, stage.train.get("eval_steps", _EVAL_STEPS))) is None:
-        return ()
-    interval = interval if interval < schedule.steps else math.ceil(schedule.steps / 2)
-    first = delay * schedule.steps_per_epoch if strategy == "epoch" else delay
-    return range(interval * max(1, math.ceil(first / interval)), schedule.steps, interval)
 
 
 def _logging_steps(stage: TrainingStage, schedule: Schedule) -> Container[int]:
@@ -88,7 +76,7 @@ class Monitor(TrainerCallback):
     ) -> None:
         self._stage, self._schedule, self._context, self._evaluate = stage, schedule, context, evaluate
         self._folder, self._on_logged = context.task.folder, on_logged
-        self._evaluate_at = _evaluation_steps(stage, schedule, context.task.rungs)
+        self._evaluate_at = evaluation_steps(stage, schedule, context.task.rungs)
         self._log_at = _logging_steps(stage, schedule)
         self._save_is_due = False
         self._saved_at = self._step_began = time.monotonic()
@@ -96,7 +84,7 @@ class Monitor(TrainerCallback):
         earlier = ranks.on_first(self._folder.last_step)
         self.tokens: int = earlier.get("tokens", 0)
         self.seconds: float = earlier.get("train_time", 0.0)
-        self.interrupted = self.out_of_time = False
+        self.interrupted = self.out_of_time = self.stopped_early = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A stop doesn't wait for its step's evaluation, so the resume makes up for it."""
@@ -104,6 +92,8 @@ class Monitor(TrainerCallback):
             evaluated = ranks.on_first(lambda: {row["step"] for row in read_rows(self._folder.evaluations)})
             if step not in evaluated:
                 self._on_logged(step, self._evaluate(step))
+            if self._stops_early():
+                raise EarlyStop  # the Trainer would take a step before it looked at `control`
         self._step_began = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -145,6 +135,7 @@ class Monitor(TrainerCallback):
         }
         if step in self._evaluate_at and not control.should_training_stop:
             logs |= self._evaluate(step)
+            control.should_training_stop = self._stops_early()
         if self._context.rank == 0:
             finite = {name: value if value is None or math.isfinite(value) else None for name, value in logs.items()}
             append_row(self._folder.metrics, {"step": step, **finite})
@@ -159,6 +150,13 @@ class Monitor(TrainerCallback):
         checkpoints.finish(self._context, state.global_step, keep)
         self._save_is_due = False
         self._saved_at = self._step_began = time.monotonic()
+
+    def _stops_early(self) -> bool:
+        """From the evaluations on disk alone, so that a resumed stage ends where an unbroken one does."""
+        if self._stage.early_stopping:
+            evaluations = ranks.on_first(lambda: read_rows(self._folder.evaluations))
+            self.stopped_early = should_stop_early(self._stage, self._schedule, evaluations)
+        return self.stopped_early
 
 
 class SyncedReference(TrainerCallback):

@@ -20,9 +20,9 @@ from raytune_ft.training import checkpoints, ranks
 from raytune_ft.training.arguments import build_arguments
 from raytune_ft.training.callbacks import Monitor, StageWarnings, SyncedReference
 from raytune_ft.training.data import prepared_rows, schedule_of
+from raytune_ft.training.evaluation_steps import EarlyStop
 from raytune_ft.training.held_out import HeldOut
 from raytune_ft.training.merged_start import merge_warnings
-from raytune_ft.training.sample_answers import keep_sample_answers
 from raytune_ft.training.saving import Metrics, ModelSaver
 from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.sharding import shard
@@ -66,14 +66,13 @@ def fit(stage: TrainingStage, context: StageContext) -> StageResult:
 
     held_out = HeldOut(stage, parts)
     before = held_out.before()
-    keep_sample_answers(stage, parts, "before")
     warnings.see_start(before)
 
     def on_logged(step: int, logs: Metrics) -> None:
         warnings.see(step, logs)
         saver.save_if_best(step, monitor.tokens, {name: logs[name] for name in logs if name.startswith("eval.")})
 
-    saver = ModelSaver(stage, parts, trainer, base)
+    saver = ModelSaver(stage, parts, trainer, base, held_out.answer_tokens)
     monitor = Monitor(stage, schedule, context, held_out.during, on_logged)
     trainer.remove_callback(PrinterCallback)
     trainer.callback_handler.callbacks.insert(1, monitor)  # ahead of trackers, which then get its metrics too
@@ -81,27 +80,33 @@ def fit(stage: TrainingStage, context: StageContext) -> StageResult:
         trainer.callback_handler.callbacks.insert(1, SyncedReference(trainer, checkpoint))
     context.stop_if_requested()
     context.report(phase="training")
-    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    with suppress(EarlyStop):
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     if monitor.interrupted:
         raise Interrupted
 
     steps = trainer.state.global_step
     if monitor.out_of_time:
         warnings.add(f"it ended at its time limit, after {steps} of {schedule.steps} steps")
+    total_steps = steps if monitor.stopped_early else schedule.steps  # fewer steps than that would mean a time limit
+    if monitor.stopped_early:
+        context.report(total_steps=total_steps)
+        warnings.add(f"it stopped early, after {steps} of {schedule.steps} steps, having ceased to improve")
     last = {name: value for name, value in ranks.on_first(task.folder.last_step).items() if name != "step"}
     after = held_out.after(steps)
-    keep_sample_answers(stage, parts, "after")
     warnings.see(steps, after)
+    warnings.add(*held_out.warnings)
     metrics = last | after
     context.report(phase="saving")
     saver.save(task.folder.model, steps, monitor.tokens, metrics)
     return StageResult(
         model=task.folder.model,
         steps=steps,
-        total_steps=schedule.steps,
+        total_steps=total_steps,
         metrics=metrics,
         data=data,
         before=before,
+        task_scores=held_out.task_scores,
         episodes=held_out.episodes,
         episodes_before=held_out.episodes_before,
         warnings=warnings.given,

@@ -24,3 +24,9 @@ def from_all(value: Value) -> list[Value]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def interleaved(own: list[Value], shares: int) -> list[Value]:
+    """Puts a list together again, of which each of the first `shares` ranks has `whole[rank::shares]`."""
+    parts = from_all(own)[:shares]
+    return [parts[at % shares][at // shares] for at in range(sum(map(len, parts)))]

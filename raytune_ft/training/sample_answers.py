@@ -1,20 +1,17 @@
-"""Greedy answers to the same few prompts before and after a stage, for its report."""
+"""Greedy answers to the same few prompts before and after a stage, for the report of a stage that scores no answers."""
 
 import logging
 from itertools import takewhile
 from typing import Any, Literal
 
-import torch
-
 from raytune_ft.core.files import read_json, write_json
 from raytune_ft.core.plugins import describe_failure
 from raytune_ft.data.questions import DIGITS
-from raytune_ft.models.devices import Device
-from raytune_ft.rollouts.loop import answer
 from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.speed.checks import is_sharded
 from raytune_ft.stage.folder import FORMAT
 from raytune_ft.training.data import prompt_ids
+from raytune_ft.training.evaluation_cache import EvaluationCache
 from raytune_ft.training.stage import TrainerParts, TrainingStage
 
 logger = logging.getLogger(__name__)
@@ -23,9 +20,11 @@ _MOST_TOKENS = 96
 _SPARE_TOKENS = 16  # beyond the longest answer in the data
 
 
-def keep_sample_answers(stage: TrainingStage, parts: TrainerParts, when: Literal["before", "after"]) -> None:
+def keep_sample_answers(
+    stage: TrainingStage, parts: TrainerParts, when: Literal["before", "after"], cache: EvaluationCache
+) -> None:
     """Adds to the stage's answers.json. Rank 0 works alone and joins no collective, so any rank may call it."""
-    if parts.context.rank != 0:
+    if parts.context.rank != 0 or not stage.generates:
         return
     file = parts.context.task.folder.path / "answers.json"
     kept = read_json(file) or {"format": FORMAT}
@@ -36,14 +35,14 @@ def keep_sample_answers(stage: TrainingStage, parts: TrainerParts, when: Literal
         kept["problem"] = "the weights are sharded, so one worker alone can't answer"
     else:
         try:
-            kept |= _answers(stage, parts, when)
+            kept |= _answers(stage, parts, when, cache)
         except Exception as error:  # an illustration must not cost the training; the report says why it is missing
             logger.exception("no sample answers %s training", when)
             kept["problem"] = describe_failure(error)
     write_json(file, kept)
 
 
-def _answers(stage: TrainingStage, parts: TrainerParts, when: str) -> dict[str, Any]:
+def _answers(stage: TrainingStage, parts: TrainerParts, when: str, cache: EvaluationCache) -> dict[str, Any]:
     model, tokenizer, held_out = parts.model, parts.tokenizer, parts.prepared.validation is not None
     source: Any = parts.prepared.validation if held_out else parts.prepared.train
     count = min(_PROMPTS, len(source))
@@ -52,20 +51,18 @@ def _answers(stage: TrainingStage, parts: TrainerParts, when: str) -> dict[str, 
     expected = [_expected_ids(row, len(prompt), tokenizer) for row, prompt in zip(rows, prompts, strict=True)]
     limit = _token_limit(stage, model, prompts, expected)
 
-    device = Device(parts.context.device)
-    gpus = [] if device.kind == "cpu" else [device.place.index or 0]
-    with torch.random.fork_rng(gpus, device_type=device.kind), device.autocast():
-        sampler = ModelSampler(model, tokenizer, limit, fast=parts.context.task.fast)
-        answers = [each.steps[0].completion.ids for each in answer(sampler, prompts)]
-
     def shown(ids: list[int], cut: bool) -> dict[str, Any]:
         return {"text": tokenizer.decode(ids, skip_special_tokens=True), "cut": cut and stage.data_kind != "mcq"}
+
+    def answers() -> list[dict[str, Any]]:
+        sampler = ModelSampler(model, tokenizer, limit, fast=parts.context.task.fast)
+        return [shown(each.ids, each.cut_off) for each in sampler.complete(prompts)]
 
     return {
         "held_out": held_out,
         "prompts": [tokenizer.decode(ids) for ids in prompts],
         "expected": [shown(ids[:limit], len(ids) > limit) if ids else None for ids in expected],
-        when: [shown(ids, len(ids) == limit and ids[-1] not in sampler.stop_ids) for ids in answers],
+        when: cache.get(["samples", prompts, limit], answers, together=False),
     }
 
 

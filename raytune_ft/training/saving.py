@@ -25,9 +25,11 @@ _PROMPTS_KEPT = 16
 class ModelSaver:
     """Every rank calls each method. The best model's origin.json is the only state, so a resume needs nothing."""
 
-    def __init__(self, stage: TrainingStage, parts: TrainerParts, trainer: Any, base: ModelSpec) -> None:
+    def __init__(
+        self, stage: TrainingStage, parts: TrainerParts, trainer: Any, base: ModelSpec, answer_tokens: int | None
+    ) -> None:
         self._stage, self._parts, self._trainer, self._base = stage, parts, trainer, base
-        self._task = parts.context.task
+        self._task, self._answer_tokens = parts.context.task, answer_tokens
 
     def save(self, to: Path, step: int, tokens: int, metrics: Metrics) -> None:
         model, base, is_first = self._trainer.model, self._base, self._parts.context.rank == 0
@@ -83,6 +85,7 @@ class ModelSaver:
         facts = {"name": task.name, "kind": stage.kind, "key": task.key, "steps": step, "tokens": tokens}
         facts |= {"settings": stage.model_dump(mode="json", by_alias=True), "metrics": metrics}
         facts |= {"system_prompt": self._parts.prepared.report.system_prompt, "start": start.model_dump(mode="json")}
+        facts |= {"answer_tokens": self._answer_tokens} if self._answer_tokens else {}
         return {
             "source": task.source.model_dump(mode="json"),
             "seed": task.seed,

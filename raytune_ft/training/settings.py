@@ -4,10 +4,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, TypeAdapter, ValidationInfo, field_validator, model_validator
 
+from raytune_ft.core.settings import error_at
 from raytune_ft.data import sources
 from raytune_ft.data.rendering_settings import Overlong, Reasoning, Rendering
 from raytune_ft.data.sources import Sources
-from raytune_ft.envs.settings import EnvData, EnvEval
+from raytune_ft.envs.settings import EnvData, EnvEval, EnvSpec
+from raytune_ft.evaluation.settings import EarlyStopping, StageEval
+from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.model_settings import Lora
 from raytune_ft.training.format_1 import with_format_1_defaults
@@ -20,12 +23,13 @@ _FRACTION: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(gt=0, lt=1)])
 class TrainingSettings(Stage):
     data: Sources | EnvData
     validation: Sources | EnvData | float | None = None
-    eval: EnvEval | None = None
+    eval: StageEval | None = None
     train: TrainOptions = TrainOptions()
     lora: Lora | None = None  # the job's, unless the stage sets its own
     freeze_embeddings: bool = False
     save_minutes: PositiveFloat = 15
     keep_best: bool = False
+    early_stopping: EarlyStopping | None = None
     chat: Literal["auto"] | bool = "auto"
     template_options: dict[str, Any] = Field(default_factory=dict)
     reasoning: Reasoning = "auto"
@@ -36,6 +40,7 @@ class TrainingSettings(Stage):
     trains = True
     config_name: ClassVar[str] = "TrainingArguments"  # or TRL's config class, whose names `train:` takes
     takes_env_rows: ClassVar[bool] = False
+    generates: ClassVar[bool] = True  # whether its model writes answers
     outside_key: ClassVar[set[str]] = {"save_minutes"}
 
     @field_validator("train", mode="before")
@@ -62,15 +67,55 @@ class TrainingSettings(Stage):
         self.rendering(seed=0)
         return self
 
+    @model_validator(mode="after")
+    def _can_be_scored(self) -> Self:
+        if self.eval and not self.generates:
+            raise error_at("eval", f"a {self.kind} stage's model writes no answers; `validation` scores it")
+        for name, reward in self.eval_rewards.items():
+            if self.validation is None:
+                raise error_at(("eval", "rewards"), "these score answers to held-out rows; add `validation: 0.1`")
+            if reward.needs_env and self.reward_env is None:
+                raise error_at(("eval", "rewards", name), f"{reward.use} needs an environment")
+        if self.early_stopping and self.validation is None and self.episode_eval is None:
+            raise error_at("early_stopping", "nothing is held out to go by; give the stage `validation: 0.1`")
+        if self.early_stopping and self.train.get("eval_strategy") == "no":
+            raise error_at("early_stopping", "it needs evaluations, which `eval_strategy: no` turns off")
+        return self
+
+    @property
+    def episode_eval(self) -> EnvEval | None:
+        return self.eval and self.eval.of_episodes
+
+    @property
+    def eval_rewards(self) -> dict[str, RewardSpec]:
+        return self.eval.rewards if self.eval else {}
+
+    @property
+    def held_out_rewards(self) -> dict[str, RewardSpec]:
+        """All that score the greedy answers to the validation rows."""
+        return self.eval_rewards
+
+    @property
+    def reward_env(self) -> EnvSpec | None:
+        """The environment that those rewards are given."""
+        return self.validation.env if isinstance(self.validation, EnvData) else self.eval and self.eval.env
+
+    @property
+    def answer_limit(self) -> int | None:
+        """The most tokens in an answer to a validation row, where the settings decide that."""
+        return self.eval and self.eval.max_answer_tokens
+
     @property
     def pools(self) -> set[str]:
-        uses_env = self.eval or isinstance(self.data, EnvData) or isinstance(self.validation, EnvData)
-        return {"simulators"} if uses_env else set()
+        uses_env = self.episode_eval or isinstance(self.data, EnvData) or isinstance(self.validation, EnvData)
+        return ({"simulators"} if uses_env else set()) | ({"scorers"} if self.eval_rewards else set())
 
     def identity(self, workers: int) -> dict[str, Any]:
         outside = self.outside_key | {"keep_best"}
         plain = {key: value for key, value in super().identity(workers).items() if key not in outside}
         by_content = {key: content_of(getattr(self, key)) for key in ("data", "validation", "eval") if key in plain}
+        if self.early_stopping:  # then the steps at which it evaluates decide where it ends
+            plain["evaluations"] = [self.train.get(name) for name in ("eval_strategy", "eval_steps", "eval_delay")]
         return plain | by_content | {"train": self.train.identity(workers, self.config_name)}
 
     def data_fingerprints(self) -> tuple[str | None, ...]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from raytune_ft.core.pools import Pool
 from raytune_ft.envs.settings import EnvData
 from raytune_ft.evaluation.metrics import RowMetrics
+from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.settings import TrainingSettings, content_of
 
@@ -56,8 +57,14 @@ class SelectionMetric:
     value: float
     higher_is_better: bool = True
 
-    def beats(self, other: SelectionMetric) -> bool:
-        return self.value > other.value if self.higher_is_better else self.value < other.value
+    def beats(self, other: SelectionMetric, by: float = 0.0) -> bool:
+        return self.value > other.value + by if self.higher_is_better else self.value < other.value - by
+
+
+def weighted_reward(rewards: Mapping[str, RewardSpec], metrics: Mapping[str, Any]) -> SelectionMetric | None:
+    means = [(reward.weight, metrics.get(f"eval.rewards.{name}")) for name, reward in rewards.items()]
+    weighted = [weight * mean for weight, mean in means if mean is not None]
+    return SelectionMetric("reward", sum(weighted)) if weighted else None
 
 
 class Diagnostics:
@@ -101,9 +108,23 @@ class TrainingStage(TrainingSettings):
         """The names that `validator` gives."""
         return ("loss",)
 
+    @property
+    def row_metrics(self) -> set[str]:
+        """The held-out metrics that are means over rows, as opposed to episodes."""
+        names = {*self.validation_metrics, *(f"rewards.{name}" for name in self.held_out_rewards)}
+        return (set() if self.validation is None else names) | ({"retain.loss"} if self.eval and self.eval.retain else set())
+
+    def agent(self, tokenizer: Any, context: StageContext) -> Any:
+        """What holds a conversation with the stage's tools over a validation row. None for a stage without tools."""
+        return None
+
     def selection_metric(self, metrics: Mapping[str, Any]) -> SelectionMetric | None:
         """None where an evaluation lacks the metric, as one that runs no episodes does."""
-        metric = "score" if self.eval else "loss"
+        if counted := {name: reward for name, reward in self.eval_rewards.items() if reward.weight}:
+            found, (name, first) = weighted_reward(counted, metrics), next(iter(counted.items()))
+            is_alone = len(counted) == 1 and first.weight == 1
+            return found and SelectionMetric(f"rewards.{name}" if is_alone else found.metric, found.value)
+        metric = "score" if self.episode_eval else "loss"
         value = metrics.get(f"eval.{metric}")
         return None if value is None else SelectionMetric(metric, value, higher_is_better=metric == "score")
 
@@ -111,7 +132,13 @@ class TrainingStage(TrainingSettings):
         """The settings that change this metric for one and the same model. A sweep on it must hold them still."""
         drawn_by = content_of(self.data) if isinstance(self.validation, float) else None
         rendering = self.rendering(seed if isinstance(self.validation, EnvData) or self.data_kind == "cpt" else 0)
-        return [content_of(self.validation), drawn_by, rendering.model_dump(exclude={"max_tokens"})]
+        rendered = rendering.model_dump(exclude={"max_tokens"})
+        if metric == "retain.loss":
+            return [self.eval and content_of(self.eval.retain), rendered]
+        fingerprint = [content_of(self.validation), drawn_by, rendered]
+        if metric.startswith("rewards.") and (reward := self.held_out_rewards.get(metric.removeprefix("rewards."))):
+            fingerprint += [reward.model_dump(exclude={"weight"}), self.reward_env, self.answer_limit]
+        return fingerprint
 
     def each_round(self, workers: int) -> Round:
         from raytune_ft.training.schedule import Round

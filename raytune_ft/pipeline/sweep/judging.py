@@ -46,7 +46,8 @@ def confirmation(
     metric: str, unit: str, winner: list[Part], own: list[Part] | None, *, own_won: bool
 ) -> dict[str, Any]:
     """The winner's metric and its lead over the job's own settings, pair by pair, each with a 95% interval."""
-    found: dict[str, Any] = {"unit": unit, "count": len(winner), **interval(winner), "own": None, "lead": None}
+    count = sum(weight > 0 for _, weight in winner)
+    found: dict[str, Any] = {"unit": unit, "count": count, **interval(winner), "own": None, "lead": None}
     if own_won or own is None:
         return found | {"verdict": "own settings won" if own_won else "own settings failed"}
     sign = 1 if is_maximized(metric) else -1

@@ -127,8 +127,7 @@ class SweepPlan:
 
     @cached_property
     def _row_metrics(self) -> set[str]:
-        stage = self._stage_of(self.job())
-        return set(stage.validation_metrics) if stage.validation is not None else set()
+        return self._stage_of(self.job()).row_metrics
 
     def _stage_of(self, job: Job) -> TrainingStage:
         stage = job.stages[self.stage]
@@ -141,8 +140,8 @@ class SweepPlan:
     def _check_metrics(self) -> None:
         stage = self._stage_of(self.job())
         metrics = set(self._row_metrics)
-        if stage.eval:
-            metrics |= {"score", "valid", "arrived", *(f"{task}.score" for task in describe(stage.eval.env).tasks)}
+        if episodes := stage.episode_eval:
+            metrics |= {"score", "valid", "arrived", *(f"{task}.score" for task in describe(episodes.env).tasks)}
         known = {f"eval.{name}" for name in metrics}
         for key, metric in (("metric", self.sweep.metric), ("rung_metric", self.rung_metric)):
             if metric in known:
@@ -180,7 +179,7 @@ class SweepPlan:
         """All that the metrics depend on, apart from the trained model."""
         stage = self._stage_of(job)
         return [
-            stage.eval if self.is_episodic(metric) else stage.metric_fingerprint(metric.removeprefix("eval."), job.seed)
+            stage.episode_eval if self.is_episodic(metric) else stage.metric_fingerprint(metric.removeprefix("eval."), job.seed)
             for metric in (self.sweep.metric, self.rung_metric)
         ]
 
@@ -199,4 +198,4 @@ class SweepPlan:
 
 
 def is_maximized(metric: str) -> bool:
-    return metric.startswith("eval.rewards.") or not metric.endswith("loss")
+    return metric.startswith("eval.rewards.") or not metric.endswith(("loss", "cut_off_share", "failure_frequency"))

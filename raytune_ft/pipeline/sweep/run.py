@@ -87,8 +87,9 @@ def _fresh_episodes(plan: SweepPlan, trial: Trial) -> tuple[Stage, StageTask]:
     job = plan.job_of(trial)
     trained, stage = plan.chain(job)[-1], job.stages[plan.stage]
     stage = stage.for_task(trained)
-    assert isinstance(stage, TrainingStage) and stage.eval
-    episodes = stage.eval.model_copy(update={"episodes": plan.sweep.confirm_episodes or stage.eval.episodes})
+    assert isinstance(stage, TrainingStage) and stage.episode_eval
+    count = plan.sweep.confirm_episodes or stage.episode_eval.episodes
+    episodes = stage.episode_eval.model_copy(update={"episodes": count})
     key = digest_of([trained.key, episodes.fingerprint()])[:16]
     task = replace(
         trained,

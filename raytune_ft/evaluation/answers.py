@@ -1,0 +1,153 @@
+"""Generated answers to rows, and their rewards. Training, `eval`, `compare` and `predict` all take this one path."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.files import atomic_file, read_rows
+from raytune_ft.core.pools import Pool
+from raytune_ft.data.columns import BadRow
+from raytune_ft.data.prompt_rows import PromptRow
+from raytune_ft.envs.settings import EnvSpec
+from raytune_ft.evaluation.metrics import RowMetrics
+from raytune_ft.rewards.label import Label
+from raytune_ft.rewards.service import row_checker, score_groups
+from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.rollouts.loop import Sampler, answer
+from raytune_ft.rollouts.trajectory import Prompt, Trajectory
+from raytune_ft.stage.records import jsonable
+
+Encode = Callable[[PromptRow], list[int]]
+Rewards = Mapping[str, RewardSpec]
+ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    ids: list[int] | None = None  # as they were sampled; a server gives none
+    cut_off: bool = False  # it reached a limit before it ended
+    # The rest is filled in for a conversation with tools.
+    columns: dict[str, Any] = field(default_factory=dict)  # what rewards get beside the row's own
+    metrics: RowMetrics = field(default_factory=dict)
+    messages: list[dict[str, Any]] = field(default_factory=list)  # all that followed the prompt
+
+
+@dataclass(frozen=True)
+class ScoredAnswer:
+    """A line of a stage's answer files, and of the file that `eval --out` writes."""
+
+    where: str
+    prompt: Any
+    reference: str | None
+    answer: str
+    cut_off: bool
+    rewards: dict[str, float | None]  # unweighted; None where a reward gave no score
+    labels: dict[str, tuple[str, str | None]]  # for each `label` reward, the row's label and the one that was given
+    row: dict[str, Any]
+    metrics: RowMetrics = field(default_factory=dict)
+    messages: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def row_metrics(self) -> RowMetrics:
+        metrics: RowMetrics = {f"rewards.{name}": (score, 1) for name, score in self.rewards.items() if score is not None}
+        return metrics | {"cut_off_share": (float(self.cut_off), 1)} | self.metrics
+
+
+def answer_rows(
+    sampler: Sampler,
+    rows: Sequence[PromptRow],
+    encode: Encode | None = None,
+    agent: Any = None,
+    on_batch: Callable[[int], None] = lambda answered: None,
+) -> list[Answer]:
+    """Without `encode`, the sampler gets each row's text or messages, as a server needs them.
+
+    `agent` holds a conversation with tools over each row. `on_batch` may raise, to stop the work.
+    """
+    answers: list[Answer] = []
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        on_batch(start)
+        some = rows[start : start + ROWS_AT_ONCE]
+        if agent:
+            answers += map(_after_conversation, agent.converse(sampler, [row.columns for row in some]))
+        else:
+            answers += map(_in_one_turn, some, answer(sampler, [prompt_of(row, encode) for row in some]))
+    return answers
+
+
+def prompt_of(row: PromptRow, encode: Encode | None) -> Prompt:
+    try:
+        return encode(row) if encode else row.prompt.content
+    except BadRow as fault:
+        raise InputError(f"{row.where}: {fault}") from None
+
+
+def _in_one_turn(row: PromptRow, trajectory: Trajectory) -> Answer:
+    """The answer of a multiple-choice model is one digit, which no end of turn follows."""
+    completion = trajectory.steps[0].completion
+    return Answer(completion.text, completion.ids or None, completion.cut_off and row.question is None)
+
+
+def _after_conversation(trajectory: Trajectory) -> Answer:
+    raise NotImplementedError
+
+
+def check_rewards(rewards: Rewards, env: EnvSpec | None, rows: Iterable[PromptRow]) -> None:
+    """Raises InputError for the first row that a reward could not score, before any answer is paid for."""
+    check = row_checker(rewards, env)
+    for row in rows:
+        try:
+            check(row.columns)
+        except InputError as error:
+            raise InputError(f"{row.where}: {error}") from error
+
+
+def score_answers(
+    scorers: Pool, rewards: Rewards, env: EnvSpec | None, rows: Sequence[PromptRow], answers: Sequence[Answer]
+) -> list[ScoredAnswer]:
+    """Each answer is a group of its own, so that its score doesn't depend on the other rows."""
+    groups = [
+        (row.columns | each.columns, [each.text], None if each.ids is None else [each.ids])
+        for row, each in zip(rows, answers, strict=True)
+    ]
+    scores = score_groups(scorers, rewards, env, groups).result()
+    labelling = {name: spec.checked for name, spec in rewards.items() if isinstance(spec.checked, Label)}
+    return [
+        ScoredAnswer(
+            where=row.where.rpartition("/")[2],
+            prompt=row.prompt.content,
+            reference=row.reference,
+            answer=each.text,
+            cut_off=each.cut_off,
+            rewards={name: own[name][0] for name in rewards},
+            labels={
+                name: (reward.expected_label(row.columns), reward.given_label(each.text))
+                for name, reward in labelling.items()
+            },
+            row=row.values,
+            metrics=each.metrics,
+            messages=each.messages,
+        )
+        for row, each, own in zip(rows, answers, scores, strict=True)
+    ]
+
+
+def write_answers(file: Path, answers: Iterable[ScoredAnswer]) -> None:
+    write_rows(file, map(asdict, answers))
+
+
+def write_rows(file: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with atomic_file(file) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as opened:
+        opened.writelines(json.dumps(jsonable(row), ensure_ascii=False) + "\n" for row in rows)
+
+
+def read_answers(file: Path) -> list[ScoredAnswer]:
+    """Empty where there is no such file."""
+    try:
+        return [ScoredAnswer(**row) for row in read_rows(file)]
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is damaged: {error}") from None
