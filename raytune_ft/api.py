@@ -14,11 +14,12 @@ from pydantic import BeforeValidator
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.isolation import isolated
 from raytune_ft.core.masking import MaskingFormatter, mask_file
-from raytune_ft.stage.records import Record, RowCounts, numbers_in
+from raytune_ft.stage.records import Record, RewardComparison, RowCounts, numbers_in
 
 if TYPE_CHECKING:
     from raytune_ft.config.document import Document
     from raytune_ft.pipeline.executor import Executor, Watcher
+    from raytune_ft.pipeline.inference import GivenRewards
     from raytune_ft.pipeline.status import RunStatus
     from raytune_ft.pipeline.store import RunStore
 
@@ -44,16 +45,28 @@ class CheckReport(Record):
 
 
 class Evaluation(Record, RowCounts):
-    """Of rows, the loss and accuracy; of episodes, the score. As a mapping it has all that `eval --json` prints."""
+    """Of rows, the loss and the rewards; of episodes, the score. As a mapping it has all that `eval --json` prints."""
 
     loss: float | None = None
     accuracy: float | None = None
+    rewards: dict[str, float | None] = {}  # noqa: RUF012
+    intervals: dict[str, tuple[float, float] | None] = {}  # noqa: RUF012
+    missing: dict[str, int] = {}  # noqa: RUF012
+    cut_off: int = 0
+    pass_at: dict[str, dict[int, float | None]] = {}  # noqa: RUF012
     score: float | None = None
     tasks: dict[str, dict[str, Any]] = {}  # noqa: RUF012
 
     @property
     def metrics(self) -> dict[str, float]:
         return numbers_in(self)
+
+
+class Comparison(Record, RowCounts):
+    """Two models on the same rows. As a mapping it has all that `compare --json` prints."""
+
+    rewards: dict[str, RewardComparison]
+    cut_off: tuple[int, int]  # answers of each model
 
 
 def run(
@@ -146,6 +159,11 @@ def evaluate(
     model: Place,
     *,
     data: Place | None = None,
+    rewards: GivenRewards = None,
+    pass_at: Sequence[int] = (),
+    samples: int | None = None,
+    temperature: float | None = None,
+    out: Place | None = None,
     env: str | None = None,
     settings: Overrides = None,
     url: str | None = None,
@@ -161,30 +179,35 @@ def evaluate(
 ) -> Evaluation:
     """Held-out scores of a model, on the rows of `data` or in episodes of `env`. Starts no Ray.
 
-    The arguments are the flags of `raytune-ft eval`, and `settings` is its `--set`.
+    The arguments are the flags of `raytune-ft eval`, and `settings` is its `--set`. `rewards` is a list of what
+    `--reward` takes, or a mapping as in a job file; those of the model's training if left out.
     """
     from raytune_ft.pipeline import inference
     from raytune_ft.report.progress import LineWatcher
 
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(f"a model is a name, a path or a URI, not {type(model).__name__}")
     if (env is None) == (data is None):
         raise InputError("give either --env NAME or --data FILE")
-    if endpoint is not None and env is None:
-        raise InputError("--endpoint needs --env: a chat API doesn't give the probabilities that --data is scored by")
-    if tokenizer and not (data and inference.is_gguf(os.fspath(model))):
+    if endpoint is not None and not (env or rewards):
+        raise InputError("--endpoint needs --env or --reward: a chat API doesn't give the probabilities for a loss")
+    if tokenizer and not (data and inference.is_gguf(_name(model))):
         raise InputError("--tokenizer is for scoring a GGUF file on --data")
-    if env is None and (max_tokens or url):
-        raise InputError(f"{'--url' if url else '--max-tokens'} is for --env")
+    if env is None and url:
+        raise InputError("--url is for --env")
+    if env and (rewards or pass_at or out):
+        raise InputError("--reward, --pass-at and --out are for --data")
     with isolated():
-        name, tools = (
-            inference.model_of_stage(os.fspath(model), stage, endpoint),
-            Path(llama_cpp) if llama_cpp else None,
-        )
+        sampling, answers = inference.Sampling.of(pass_at, samples, temperature), inference.answer_file(out)
+        name, note = inference.model_of_stage(_name(model), stage, endpoint), (watcher or LineWatcher()).note
+        programs, specs = Path(llama_cpp) if llama_cpp else None, inference.parse_rewards(rewards)
         trained = inference.model_folder(name) if as_trained and endpoint is None else None
         if data is not None:
-            source = inference.source_as_trained(trained, os.fspath(data), settings, (watcher or LineWatcher()).note)
-            return Evaluation.from_json(inference.score_rows(name, source, tokenizer, tools, trust_remote_code))
+            source = inference.source_as_trained(trained, os.fspath(data), settings, note)
+            candidate = inference.Candidate(name, endpoint, programs, trust_remote_code)
+            from raytune_ft.pipeline.evaluations import evaluate_rows
+
+            own = specs if specs or as_trained else None
+            found = evaluate_rows(candidate, source, own, max_tokens, sampling, answers, tokenizer, note)
+            return Evaluation.from_json(found)
 
         from raytune_ft.core.pools import InProcessPool
         from raytune_ft.envs.service import Simulators
@@ -196,8 +219,52 @@ def evaluate(
         limits = {"episodes": episodes} | ({} if max_tokens is None else {"max_answer_tokens": max_tokens})
         every = bool(declared(env, "tasks"))
         asked = inference.episodes_as_trained(trained, "--env", chosen, settings, limits, all_tasks=every)
-        with inference.answering(name, endpoint, tools, trust_remote_code, answer_tokens(asked)) as sampler:
+        with inference.answering(name, endpoint, programs, trust_remote_code, answer_tokens(asked)) as sampler:
             return Evaluation.from_json(evaluate_episodes(sampler, InProcessPool(Simulators), asked))
+
+
+def compare(
+    a: Place,
+    b: Place,
+    *,
+    data: Place,
+    rewards: GivenRewards = None,
+    settings: Overrides = None,
+    max_tokens: int | None = None,
+    out: Place | None = None,
+    stages: tuple[str | None, str | None] = (None, None),
+    endpoints: tuple[str | None, str | None] = (None, None),
+    llama_cpp: Place | None = None,
+    trust_remote_code: bool = False,
+    watcher: Watcher | None = None,
+) -> Comparison:
+    """Scores two models' answers to the same rows, with the gain from `a` to `b` and its 95% interval. Starts no Ray.
+
+    The arguments are as `evaluate`'s, with a stage and an endpoint for each model.
+    """
+    from raytune_ft.pipeline import inference
+    from raytune_ft.report.progress import LineWatcher
+
+    with isolated():
+        specs, answers = inference.parse_rewards(rewards), inference.answer_file(out)
+        programs, note = Path(llama_cpp) if llama_cpp else None, (watcher or LineWatcher()).note
+        first, second = (
+            inference.Candidate(inference.model_of_stage(_name(model), stage, url), url, programs, trust_remote_code)
+            for model, stage, url in zip((a, b), stages, endpoints, strict=True)
+        )
+        # B's training says how both are asked, unless only A has a history, or a tokenizer.
+        reference = max(second, first, key=lambda model: (bool(model.origin), model.spec is not None))
+        trained = reference.spec.folder if reference.spec else None
+        source = inference.source_as_trained(trained, os.fspath(data), settings, note)
+        from raytune_ft.pipeline.evaluations import compare_models
+
+        return Comparison.from_json(compare_models(first, second, reference, source, specs, max_tokens, answers, note))
+
+
+def _name(model: Place) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"a model is a name, a path or a URI, not {type(model).__name__}")
+    return os.fspath(model)
 
 
 def _read(job: JobSource, overrides: Overrides) -> Document:

@@ -81,6 +81,8 @@ def _new_folder(folder: Path) -> Path:
 
 def _show(record: dict[str, Any]) -> None:
     from raytune_ft.cli.tables import new_table, short_path
+    from raytune_ft.report.words import task_score, verdict_sentence
+    from raytune_ft.stage.records import RewardComparison
 
     metrics = record["metrics"]
     pairs = {"merged": "merged against trained", "gguf": "GGUF against merged"}
@@ -93,6 +95,10 @@ def _show(record: dict[str, Any]) -> None:
             table.add_row(pairs[name], f"{metrics[f'{name}_kl']:.2g}", f"{metrics[f'{name}_top1']:.1%}", kept)
         out.print(table)
         out.print()
+    for name, scores in record.get("task_scores", {}).items():
+        found = RewardComparison(**scores)
+        trained, exported = (task_score(value, found.pass_fail) for value in (found.a, found.b))
+        say(out, name, "dim", f"{trained} trained, {exported} exported. {verdict_sentence(found)}")
     for name, value in record.items():
         if isinstance(value, Path) or name in ("dtype", "pushed"):
             say(out, name, "dim", short_path(value))

@@ -12,13 +12,22 @@ from rich.table import Table
 from rich.text import Text
 
 from raytune_ft.cli.output import harmless, out, say
-from raytune_ft.report.words import arrivals, duration, number, policies_by_worlds, scripted_of
+from raytune_ft.report.words import (
+    arrivals,
+    duration,
+    number,
+    policies_by_worlds,
+    scripted_of,
+    task_score,
+    verdict_sentence,
+)
 from raytune_ft.stage.records import numbers_in
 
 if TYPE_CHECKING:
     from raytune_ft.pipeline.status import RunStatus, StageStatus
 
 STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "stopped": "dim"}
+VERDICT_STYLES = {"better": "green", "worse": "red", "same": "", "unclear": "yellow"}
 
 
 def short_path(path: str | Path) -> str:
@@ -54,6 +63,7 @@ def show_status(status: RunStatus) -> None:
     show(table)
     _show_validation(status.stages)
     _show_episodes_by_stage(status.stages)
+    _show_task_scores(status.stages)
     out.print()
     for name, stage in status.stages.items():
         for warning in stage.warnings:
@@ -87,30 +97,37 @@ def show_episodes(result: Mapping[str, Any]) -> None:
         out.print(note, style="dim")
 
 
-def show_metrics(metrics: Mapping[str, Any]) -> None:
-    numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-    trained_on = numbers.pop("trained_on", 0)
-    rows = f"Rows ({trained_on:,} of them trained on, so not held out)" if trained_on else "Held-out rows"
-    table = new_table(f"{rows}, scored as in {metrics['scored_as']}", [], numbers)
-    table.add_row(*(number(name, value) for name, value in numbers.items()))
-    show(table)
-    for fate in ("dropped", "truncated"):
-        for reason, count in metrics[fate].items():
-            say(out, fate, "yellow", f"{count:,} row(s): {reason}")
-
-
 def _show_validation(stages: Mapping[str, StageStatus]) -> None:
     rows = []
     for name, stage in stages.items():
         of_episodes, after = {"score", "valid", "arrived"} if stage.episodes else set(), numbers_in(stage.metrics)
         for metric, before in numbers_in(stage.before).items():
-            if metric.rpartition(".")[2] not in of_episodes or metric.startswith("eval.rewards."):
+            is_reward = metric.startswith("eval.rewards.")
+            if metric.removeprefix("eval.rewards.") in stage.task_scores or metric == "eval.cut_off_share":
+                continue  # the task scores have their own lines, and a warning counts what was cut off
+            if metric.rpartition(".")[2] not in of_episodes or is_reward:
                 rows.append((name, harmless(metric), number(metric, before), number(metric, after.get(metric))))
     if rows:
         table = new_table("Held-out rows", ["stage", "metric"], ["before", "after"])
         for row in rows:
             table.add_row(*row)
         show(table)
+
+
+def _show_task_scores(stages: Mapping[str, StageStatus]) -> None:
+    scores = [(name, stage, *pair) for name, stage in stages.items() for pair in stage.task_scores.items()]
+    if scores:
+        out.print("\nTask scores on held-out rows", style="bold")
+    for name, stage, reward, found in scores:
+        before, after = (task_score(value, found.pass_fail) for value in (found.a, found.b))
+        file = "GGUF file" if stage.gguf else "merged model"
+        change = (
+            f"{before} trained, {after} in the {file}" if stage.kind == "export" else f"{before} before, {after} after"
+        )
+        say(out, f"{name} {reward}", VERDICT_STYLES[found.verdict], f"{change}. {verdict_sentence(found)}")
+    for name, stage in stages.items():
+        if stage.task_scores:
+            say(out, f"{name} answers", "dim", short_path(f"{stage.folder}/answers-after.jsonl"))
 
 
 def _show_episodes_by_stage(stages: Mapping[str, StageStatus]) -> None:

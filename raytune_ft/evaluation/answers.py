@@ -1,7 +1,7 @@
 """Generated answers to rows, and their rewards. Training, `eval`, `compare` and `predict` all take this one path."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,9 @@ class ScoredAnswer:
 
     @property
     def row_metrics(self) -> RowMetrics:
-        metrics: RowMetrics = {f"rewards.{name}": (score, 1) for name, score in self.rewards.items() if score is not None}
+        metrics: RowMetrics = {
+            f"rewards.{name}": (score, 1) for name, score in self.rewards.items() if score is not None
+        }
         return metrics | {"cut_off_share": (float(self.cut_off), 1)} | self.metrics
 
 
@@ -93,7 +95,14 @@ def _in_one_turn(row: PromptRow, trajectory: Trajectory) -> Answer:
 
 
 def _after_conversation(trajectory: Trajectory) -> Answer:
-    raise NotImplementedError
+    assert trajectory.conversation
+    return Answer(
+        text=trajectory.answer,
+        ids=trajectory.completion_ids or None,
+        cut_off=trajectory.outcome.cut_short is not None,
+        columns=trajectory.columns,
+        messages=trajectory.conversation.turns,
+    )
 
 
 def check_rewards(rewards: Rewards, env: EnvSpec | None, rows: Iterable[PromptRow]) -> None:
@@ -134,6 +143,19 @@ def score_answers(
         )
         for row, each, own in zip(rows, answers, scores, strict=True)
     ]
+
+
+def answer_warnings(before: Sequence[ScoredAnswer], after: Sequence[ScoredAnswer], when: str) -> Iterator[str]:
+    """Of answers that were cut off, and of scores that are missing. `when` names the earlier model."""
+    rows = f"of {len(after):,} held-out answers"
+    if any(cut_off := [sum(each.cut_off for each in answers) for answers in (after, before)]):
+        yield (
+            f"{cut_off[0]:,} {rows} were cut off at their limit ({cut_off[1]:,} {when}). "
+            "Such answers are scored as they stand; eval.max_answer_tokens sets the limit"
+        )
+    for name in after[0].rewards:
+        if any(missing := [sum(each.rewards[name] is None for each in answers) for answers in (after, before)]):
+            yield f"reward '{name}' gave no score to {missing[0]:,} {rows} ({missing[1]:,} {when}); its mean omits them"
 
 
 def write_answers(file: Path, answers: Iterable[ScoredAnswer]) -> None:

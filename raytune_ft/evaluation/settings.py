@@ -7,11 +7,13 @@ from pydantic import (
     NonNegativeFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
+    ValidationError,
     model_serializer,
     model_validator,
 )
 
 from raytune_ft.core.digests import digest_of
+from raytune_ft.core.errors import InputError
 from raytune_ft.core.settings import Settings, error_at
 from raytune_ft.data import sources
 from raytune_ft.data.sources import Sources
@@ -55,6 +57,18 @@ class StageEval(EnvEval):
             return episodes
         rewards = {name: reward.fingerprint() for name, reward in self.rewards.items()}
         return digest_of([episodes, rewards, self.max_answer_tokens, self.retain and sources.fingerprint(self.retain)])
+
+
+def rewards_as_trained(settings: dict[str, Any]) -> tuple[dict[str, RewardSpec], EnvSpec | None]:
+    """From a stage's settings in origin.json: the rewards that scored its validation rows, and their environment."""
+    evaluated, validation = settings.get("eval") or {}, settings.get("validation")
+    rewards = settings.get("rewards", {}) | evaluated.get("rewards", {})
+    env = settings.get("env") or (validation if isinstance(validation, dict) else evaluated).get("env")
+    try:
+        specs = {name: RewardSpec.model_validate(reward) for name, reward in rewards.items()}
+        return specs, EnvSpec.model_validate(env) if env and specs else None
+    except ValidationError as error:
+        raise InputError(f"a reward of the model's training can't be loaded: {error.errors()[0]['msg']}") from None
 
 
 class EarlyStopping(Settings):

@@ -77,6 +77,9 @@ def _verification(report: dict[str, Any]) -> list[str]:
         ]
         where = f"On {metrics['tokens']} tokens of the answers to {metrics['prompts']} {report['prompts']} prompts."
         parts += [where, _table(["Metric", "Value"], rows)]
+    if scores := [[name, value] for name, value in metrics.items() if name.startswith("eval.")]:
+        file = "GGUF file" if "gguf_kl" in metrics else "merged model"
+        parts += [f"The {file} on the rows that the last stage held out:", _table(["Metric", "Value"], scores)]
     return parts
 
 

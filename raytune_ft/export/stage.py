@@ -27,6 +27,7 @@ class ExportStage(ExportSettings):
             task.folder.path / "export",
             device=context.device,
             fast=task.fast,
+            answers=task.folder.answers("after"),
             on_phase=lambda phase: context.report(phase=phase),
             on_step=context.stop_if_requested,
         ).run()

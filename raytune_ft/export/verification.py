@@ -70,7 +70,7 @@ class Verification(Reference):
         self.problems, self.doubts = [], []  # of a narrower merge
         self.metrics |= {"prompts": len(self.rows), "tokens": len(self.trained)}
         self.metrics |= {"adapter_kl": self.base_kl} if self.is_adapter and math.isfinite(self.base_kl) else {}
-        model = _load_merged(folder, self.spec, self.device)
+        model = load_merged(folder, self.spec, self.device)
         with _largest_activation(model) as largest:
             self._merged = self.logprobs(model)
         del model
@@ -184,7 +184,7 @@ def _largest_activation(model: Any) -> Iterator[Callable[[], float]]:
         hook.remove()
 
 
-def _load_merged(folder: Path, trained: ModelSpec, device: Device) -> Any:
+def load_merged(folder: Path, trained: ModelSpec, device: Device) -> Any:
     if device.kind != "cuda":
         return load_model(ModelSpec(path=str(folder), trust_remote_code=trained.trust_remote_code), device)
     # A model that was trained in NF4 may not fit on its card in 16 bits; the rest then waits in main memory.

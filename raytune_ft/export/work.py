@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from raytune_ft.core.errors import RunError
+from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import atomic_folder, read_json, write_atomically, write_json
 from raytune_ft.data.sources import Source
+from raytune_ft.evaluation.answers import answer_warnings, write_answers
+from raytune_ft.evaluation.comparison import compare_answers
 from raytune_ft.evaluation.prompting import Prompting, as_sent
 from raytune_ft.evaluation.reference import Prompt, trial_prompts
 from raytune_ft.export import hub
@@ -19,6 +21,7 @@ from raytune_ft.export.card import model_card
 from raytune_ft.export.checking import check_export, why_gguf_is_unverified
 from raytune_ft.export.gguf import ollama
 from raytune_ft.export.gguf.conversion import Conversion
+from raytune_ft.export.scoring import ExportScorer
 from raytune_ft.export.settings import ExportSettings
 from raytune_ft.export.verification import Verification, prompting_problems, rounding_problems
 from raytune_ft.models.devices import Device, DeviceKind
@@ -31,6 +34,7 @@ from raytune_ft.models.weights import model_file
 from raytune_ft.stage.folder import INPUTS
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
+from raytune_ft.stage.records import RewardComparison
 from raytune_ft.stage.trained_prompts import TRAINED_PROMPTS
 
 
@@ -42,6 +46,7 @@ class Export:
     device: DeviceKind = "cpu"
     fast: bool = True
     data: tuple[Source, ...] | None = None  # prompts to verify on, in place of the model's own
+    answers: Path | None = None  # where to keep its answers to the validation rows, which must not be pushed
     on_phase: Callable[[str], None] = lambda phase: None
     on_step: Callable[[], None] = lambda: None  # called all along; may raise to stop the work
 
@@ -79,6 +84,8 @@ class Export:
                 places["gguf"] = self._write_gguf(folder, tokenizer)
                 places |= self._write_modelfile(folder, places["gguf"], tokenizer, generation)
             report = self._verdict(folder, places, found) | {"prompts": prompts_are}
+            scores = self._score(folder, places)
+            report["metrics"] |= {f"eval.rewards.{name}": each.b for name, each in scores.items() if each.b is not None}
             write_json(folder / "verification.json", report)
             write_atomically(
                 folder / "README.md", model_card(self._name, self._source, self._origin, self._files, report)
@@ -91,6 +98,8 @@ class Export:
                 + f"The files are kept in {self.out}. With `verify: warn` they are accepted as they are."
             )
         record = {key: report[key] for key in ("verified", "verification", "metrics")} | {"dtype": self._dtype}
+        if scores:
+            record["task_scores"] = {name: each.model_dump() for name, each in scores.items()}
         if settings.push:
             self.on_phase("pushing")
             self._warnings += hub.check_visibility(settings.push)  # it may have changed during the export
@@ -191,6 +200,23 @@ class Export:
         )
         self._files["Modelfile"] = "For Ollama: ollama create NAME -f Modelfile"
         return {"modelfile": "Modelfile"}
+
+    def _score(self, folder: Path, places: dict[str, str]) -> dict[str, RewardComparison]:
+        """The GGUF file or else the merged model, against the trained one. A failure here doesn't cost the files."""
+        settings, scorer = self.settings, ExportScorer.of(self.model)
+        if scorer is None or settings.verify == "off" or why_gguf_is_unverified(settings):
+            return {}
+        file, what = (places["gguf"], "GGUF file") if settings.gguf else (places["model"], "merged model")
+        self.on_phase(f"scoring the {what}")
+        try:
+            answers = scorer.score(folder / file, settings.llama_cpp, Device(self.device), self.fast, self.on_step)
+        except (InputError, RunError) as error:
+            self._warnings.append(f"the {what} was not scored on the validation rows: {error}")
+            return {}
+        if self.answers:
+            write_answers(self.answers, answers)
+        self._warnings += answer_warnings(scorer.trained, answers, "in the trained model")
+        return compare_answers(scorer.trained, answers)
 
     def _verdict(self, folder: Path, places: dict[str, str], found: Verification) -> dict[str, Any]:
         settings, left_out = self.settings, []

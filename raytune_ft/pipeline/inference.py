@@ -1,25 +1,83 @@
 """Inference with any model (a folder, a run, a hub name, a GGUF file or an endpoint), set up as it was trained."""
 
 import json
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from raytune_ft.config.document import given_values, parse_arguments
+from raytune_ft.config.document import given_values, parse_arguments, parse_override
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.settings import Settings
 from raytune_ft.data.sources import Source
 from raytune_ft.envs.settings import EnvEval, EnvSpec
 from raytune_ft.models.identity import pin
 from raytune_ft.pipeline.history import env_as_trained, reading_as_trained
 from raytune_ft.pipeline.model_lookup import download_model, find_model
+from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.stage.origin import read_origin
 from raytune_ft.storage.remote import is_uri
 
 if TYPE_CHECKING:
     from raytune_ft.rollouts.loop import Sampler
 
 Overrides = Mapping[str, Any] | Sequence[str] | None
+GivenRewards = Mapping[str, Any] | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model to evaluate, and how to reach it."""
+
+    name: str
+    endpoint: str | None = None
+    llama_cpp: Path | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def spec(self) -> ModelSpec | None:
+        return None if self.endpoint else local_spec(self.name, self.trust_remote_code)
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return read_origin(spec.folder) if (spec := self.spec) and spec.folder else {}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """For pass@k."""
+
+    ks: Sequence[int]
+    samples: int
+    temperature: float
+
+    @classmethod
+    def of(cls, ks: Sequence[int], samples: int | None, temperature: float | None) -> Self | None:
+        if not ks:
+            if samples or temperature is not None:
+                raise InputError("--samples and --temperature are for --pass-at; other answers are greedy")
+            return None
+        if min(ks) < 1 or (samples is not None and samples < max(ks)):
+            raise InputError("--pass-at takes a k from 1 up to --samples")
+        if temperature is not None and not temperature > 0:
+            raise InputError("--temperature should be above 0, or all samples would be the greedy answer")
+        return cls(sorted(set(ks)), samples or max(ks), temperature or 1.0)
+
+
+def answer_file(out: str | os.PathLike[str] | None) -> Path | None:
+    """Refused before any answer is paid for."""
+    if out is None:
+        return None
+    file = Path(out).expanduser().resolve()
+    if file.suffix != ".jsonl" or not file.parent.is_dir():
+        raise InputError(f"--out should be a .jsonl file in a folder that exists, not {file}")
+    if file.exists() and not file.read_bytes().startswith(b'{"where": '):
+        raise InputError(f"--out would replace {file}, which doesn't hold earlier answers; choose another name")
+    return file
 
 
 def model_of_stage(model: str, stage: str | None, endpoint: str | None = None) -> str:
@@ -42,6 +100,16 @@ def is_gguf(model: str) -> bool:
 def model_folder(model: str) -> Path | None:
     """Where its origin.json would be. None for a hub name."""
     return _gguf_file(model).with_name("merged") if is_gguf(model) else find_model(model).folder
+
+
+def local_spec(model: str, trust_remote_code: bool) -> ModelSpec | None:
+    """What has its tokenizer and history. For a GGUF file that is the merged model beside it, if there is one."""
+    if not is_gguf(model):
+        return find_pinned(model, trust_remote_code)
+    merged = _gguf_file(model).with_name("merged")
+    return (
+        ModelSpec(path=str(merged), trust_remote_code=trust_remote_code) if (merged / "config.json").exists() else None
+    )
 
 
 def source_as_trained(trained: Path | None, data: str, settings: Overrides, note: Callable[[str], None]) -> Source:
@@ -70,38 +138,59 @@ def episodes_as_trained(
     return parse_arguments(EnvEval, flag, known_limits | limits | {"env": spec}, None)
 
 
+def parse_rewards(given: GivenRewards) -> dict[str, RewardSpec]:
+    """By name, as in a job file; or each as `--reward` takes it: `[NAME=]USE`, or `[NAME=]{use: USE, OPTION: …}`."""
+    if isinstance(given, Mapping):
+        return parse_arguments(_Rewards, "--reward", {}, {"rewards": given}).rewards
+    rewards: dict[str, RewardSpec] = {}
+    for text in [given] if isinstance(given, str) else given or ():
+        name, written = re.fullmatch(r"(?:([\w.-]+)=)?(.*)", text.strip(), re.DOTALL).groups()  # type: ignore[union-attr]
+        value = parse_override(f"reward={written}")[1] if written.startswith("{") else {"use": written}
+        reward = parse_arguments(RewardSpec, "--reward", value, None)
+        if (name := name or reward.use.rpartition(":")[2]) in rewards:
+            raise InputError(f"two rewards are called '{name}'; give one another name, as in --reward other={name}")
+        rewards[name] = reward
+    return rewards
+
+
+class _Rewards(Settings):
+    rewards: dict[str, RewardSpec]
+
+
 @contextmanager
 def answering(
-    model: str, endpoint: str | None, llama_cpp: Path | None, trust_remote_code: bool, max_new_tokens: int
+    model: str,
+    endpoint: str | None,
+    llama_cpp: Path | None,
+    trust_remote_code: bool,
+    max_new_tokens: int,
+    temperature: float = 0.0,
 ) -> Iterator["Sampler"]:
     if endpoint is not None:
         from raytune_ft.rollouts.endpoint import EndpointSampler
 
-        yield EndpointSampler(endpoint, model, max_new_tokens)
+        yield EndpointSampler(endpoint, model, max_new_tokens, temperature)
     elif is_gguf(model):
         from raytune_ft.export.served import gguf_sampler
 
+        if temperature:
+            raise InputError("a GGUF file answers greedily here; to sample from it, `serve` it and use --endpoint")
         with gguf_sampler(_gguf_file(model), max_new_tokens, llama_cpp) as sampler:
             yield sampler
     else:
         spec = find_pinned(model, trust_remote_code)
         from raytune_ft.pipeline.scoring import sampler_for
 
-        yield sampler_for(spec, max_new_tokens)
+        yield sampler_for(spec, max_new_tokens, temperature)
 
 
-def score_rows(
+def score_gguf_file(
     model: str, source: Source, tokenizer: str | None, llama_cpp: Path | None, trust_remote_code: bool
 ) -> dict[str, Any]:
-    if is_gguf(model):
-        from raytune_ft.export.served import score_gguf
+    from raytune_ft.export.served import score_gguf
 
-        tokenizer_of = find_pinned(tokenizer, trust_remote_code) if tokenizer else None
-        return score_gguf(_gguf_file(model), [source], tokenizer_of, llama_cpp)
-    spec = find_pinned(model, trust_remote_code)
-    from raytune_ft.pipeline.scoring import score_on_data
-
-    return score_on_data(spec, [source])
+    tokenizer_of = find_pinned(tokenizer, trust_remote_code) if tokenizer else None
+    return score_gguf(_gguf_file(model), [source], tokenizer_of, llama_cpp)
 
 
 def _gguf_file(model: str) -> Path:

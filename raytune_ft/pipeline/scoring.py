@@ -1,8 +1,8 @@
-"""Held-out scores and answers for any model, in this process."""
+"""A model in this process, set up as it was trained: its sampler, and its loss and accuracy on a file."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from raytune_ft.config.kinds import parse_stage
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
-from raytune_ft.data.prepare import detect_kind, prepare
+from raytune_ft.data.prepare import Prepared, detect_kind, prepare
+from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.data.split import Split
 from raytune_ft.evaluation.metrics import means
@@ -29,62 +30,114 @@ from raytune_ft.stage.trained_prompts import read_trained_prompts
 from raytune_ft.training.schedule import micro_tokens
 from raytune_ft.training.stage import TrainingStage, ValidatorParts
 
+StageRecord = dict[str, Any]  # one stage of a model's origin.json; empty for a model from elsewhere
 # For a model that wasn't trained on such rows here. Pairs are scored as ORPO does, which needs no reference.
 _STAGE_FOR_ROWS = {"cpt": "sft", "sft": "sft", "mcq": "mcq", "preference": "orpo"}
 _STAGES_ON_ROWS = {"cpt": ("cpt", "sft"), "preference": ("dpo", "orpo"), "prompts": ("grpo",)}
+_OF_TRAINING_ALONE = ("validation", "eval", "early_stopping", "teacher")
 
 
-def sampler_for(spec: ModelSpec, max_new_tokens: int) -> ModelSampler:
-    """Prompts are wrapped as they were in the model's training, with its system prompt unless they bring their own."""
+def sampler_for(spec: ModelSpec, max_new_tokens: int, temperature: float = 0.0) -> ModelSampler:
+    """Text and messages are wrapped as in the model's training, with its system prompt unless they bring their own."""
     tokenizer = load_tokenizer(spec)
-    encode = partial(Prompting.of(spec.folder, tokenizer).prompt_ids, tokenizer)
-    return ModelSampler(load_model(spec, Device.best()), tokenizer, max_new_tokens, encode)
+    prompting = Prompting.of(spec.folder, tokenizer)
+
+    def encode(prompt: Any) -> list[int]:
+        is_encoded = isinstance(prompt, list) and all(isinstance(token, int) for token in prompt)
+        return prompt if is_encoded else prompting.prompt_ids(tokenizer, prompt)
+
+    return ModelSampler(load_model(spec, Device.best()), tokenizer, max_new_tokens, encode, temperature=temperature)
+
+
+def for_model(spec: ModelSpec, tokenizer: Any, rendering: Rendering, trained: StageRecord) -> Rendering:
+    """Also gives the tokenizer the stage's system prompt, as the default for rows that have none."""
+    prompting = Prompting.of(spec.folder, tokenizer)
+    if trained.get("system_prompt") and prompting.style != "text":  # it may not be the model's own default
+        prompting = prompting.with_system_prompt(trained["system_prompt"])
+    return prompting.for_rows(tokenizer, rendering.model_copy(update={"context_length": context_length(spec)}))
 
 
 def score_on_data(spec: ModelSpec, sources: Sequence[Source]) -> dict[str, Any]:
-    """The metrics that the stage which trained the model would give for these rows as its validation."""
-    origin, device = _origin(spec), Device.best()
-    stage, record = _stage_for(origin, sources)
-    seed, tokenizer = origin.get("seed", 42), load_tokenizer(spec)
-    prompting = Prompting.of(spec.folder, tokenizer)
-    if record.get("system_prompt") and prompting.style != "text":  # an earlier stage's may not be the default
-        prompting = prompting.with_system_prompt(record["system_prompt"])
-    rendering = stage.rendering(seed).model_copy(update={"context_length": context_length(spec)})
-    # As validation rows, which no token budget cuts and no seed shuffles.
-    split = Split("none", read_trained_prompts(spec.folder))
-    prepared = prepare(stage.data_kind, sources, tokenizer, prompting.for_rows(tokenizer, rendering), sources, split)
-    assert prepared.validation is not None and prepared.report.validation is not None
+    """The metrics, but for rewards, that the stage which trained the model would give for these validation rows."""
+    if (rows := ValidationRows.of(spec, sources)) is None:
+        raise InputError(f"{sources[0].path} holds only prompts, which have no loss")
+    return rows.scores()
 
-    def loaded(which: ModelSpec) -> Any:
-        model = load_model(which, device)
-        share_prefixes(model)
-        return model
 
-    def starting_model() -> Any:
-        return loaded(start_of(spec, record))
+@dataclass(frozen=True)
+class ValidationRows:
+    """A file, prepared as the validation rows of the stage in a model's history that fits it."""
 
-    budget = micro_tokens(stage.train, device.kind)
-    parts = ValidatorParts(prepared.validation, tokenizer, starting_model, InProcessPool(Scorers), seed, True, budget)
-    with nullcontext() if origin.get("needs_dtype") else device.autocast():
-        metrics = means(stage.validator(parts)(loaded(spec)))
-    counts = {name: prepared.report.validation[name] for name in ("rows", "trained_on", "dropped", "truncated")}
-    return {"loss": None, "accuracy": None, **metrics, **counts, "scored_as": stage.kind}
+    spec: ModelSpec
+    stage: TrainingStage
+    record: StageRecord
+    tokenizer: Any
+    prepared: Prepared
+
+    @classmethod
+    def of(cls, spec: ModelSpec, sources: Sequence[Source]) -> "ValidationRows | None":
+        """None for rows that hold only prompts, where the model had no stage on such rows."""
+        origin = _origin(spec)
+        if (record := _record_for(origin, sources)) is None:
+            return None
+        stage, tokenizer = _stage_of(record, sources), load_tokenizer(spec)
+        rendering = for_model(spec, tokenizer, stage.rendering(origin.get("seed", 42)), record)
+        # As validation rows, which no token budget cuts and no seed shuffles.
+        split = Split("none", read_trained_prompts(spec.folder))
+        return cls(
+            spec, stage, record, tokenizer, prepare(stage.data_kind, sources, tokenizer, rendering, sources, split)
+        )
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        counts = self.prepared.report.validation
+        assert counts is not None
+        return {name: counts[name] for name in ("rows", "trained_on", "dropped", "truncated")}
+
+    def scores(self) -> dict[str, Any]:
+        return {"loss": None, "accuracy": None, **self._metrics(), **self.counts, "scored_as": self.stage.kind}
+
+    def _metrics(self) -> dict[str, float]:
+        origin, device, stage = _origin(self.spec), Device.best(), self.stage
+        if not stage.validation_metrics:
+            return {}
+
+        def loaded(which: ModelSpec) -> Any:
+            model = load_model(which, device)
+            share_prefixes(model)
+            return model
+
+        assert self.prepared.validation is not None
+        parts = ValidatorParts(
+            rows=self.prepared.validation,
+            tokenizer=self.tokenizer,
+            starting_model=lambda: loaded(start_of(self.spec, self.record)),
+            scorers=InProcessPool(Scorers),
+            seed=origin.get("seed", 42),
+            fast=True,
+            micro_tokens=micro_tokens(stage.train, device.kind),
+        )
+        with nullcontext() if origin.get("needs_dtype") else device.autocast():
+            return means(stage.validator(parts)(loaded(self.spec)))
 
 
 def _origin(spec: ModelSpec) -> dict[str, Any]:
     return read_origin(spec.folder) if spec.folder else {}
 
 
-def _stage_for(origin: dict[str, Any], sources: Sequence[Source]) -> tuple[TrainingStage, dict[str, Any]]:
-    """The newest stage in the model's history that took these or such rows, with its record; else a default one."""
+def _record_for(origin: dict[str, Any], sources: Sequence[Source]) -> StageRecord | None:
+    """The newest stage in the model's history that took these or such rows; else a default one."""
     rows = detect_kind(sources)
-    fitting = [past for past in newest_first(origin) if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,))]
     if (reader := stage_that_read(origin, sources[0])) and reader["kind"] != "cpt":
-        fitting = [reader]  # rows of one shape suit several kinds
-    if not fitting and rows not in _STAGE_FOR_ROWS:
-        raise InputError(f"{sources[0].path} holds only prompts, and no GRPO stage gave this model rewards to judge by")
-    record = fitting[0] if fitting else {"settings": {"kind": _STAGE_FOR_ROWS[rows]}}
-    settings = {key: value for key, value in record["settings"].items() if key not in ("validation", "eval", "teacher")}
+        return reader  # rows of one shape suit several kinds
+    for past in newest_first(origin):
+        if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,)):
+            return past
+    return {"kind": kind, "settings": {"kind": kind}} if (kind := _STAGE_FOR_ROWS.get(rows)) else None
+
+
+def _stage_of(record: StageRecord, sources: Sequence[Source]) -> TrainingStage:
+    settings = {key: value for key, value in record["settings"].items() if key not in _OF_TRAINING_ALONE}
     try:
         stage = parse_stage(settings | {"data": list(sources)})
     except ValidationError as error:
@@ -92,4 +145,4 @@ def _stage_for(origin: dict[str, Any], sources: Sequence[Source]) -> tuple[Train
             f"the settings in the model's origin.json no longer hold: {error.errors()[0]['msg']}"
         ) from None
     assert isinstance(stage, TrainingStage)
-    return stage, record
+    return stage

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from raytune_ft.stage.records import EpisodeEvaluation, Outcome
+from raytune_ft.stage.records import EpisodeEvaluation, Outcome, RewardComparison
 
 Policies = dict[str, EpisodeEvaluation]  # by label
 
-_PERCENTAGES = ("valid", "accuracy", "top1")
+_PERCENTAGES = ("valid", "accuracy", "top1", "_share", "failure_frequency")
 _METRIC_NAMES = {"score": "episode score", "valid": "valid actions", "arrived": "arrivals", "reward": "weighted reward"}
 _VERDICTS = {
     "better": "It is better than the job's own settings",
@@ -38,6 +38,33 @@ def number(name: str, value: Any) -> str:
     return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.3f}"
 
 
+def task_score(value: float | None, pass_fail: bool) -> str:
+    """Whole percentages, but only a perfect score reads 100%, and only none at all 0%."""
+    if value is None:
+        return "no score"
+    if not pass_fail:
+        return f"{value:z.3f}"
+    return f"{value:.1%}" if 0 < value < 0.01 or 0.99 < value < 1 else f"{value:.0%}"
+
+
+def task_gain(value: float, pass_fail: bool) -> str:
+    return f"{100 * value:+z.1f}" if pass_fail else f"{value:+z.3f}"
+
+
+def verdict_sentence(found: RewardComparison) -> str:
+    """What can be said of the change from the first model to the second."""
+    rows = counted(found.rows, "row")
+    if found.gain is None or found.interval is None:
+        return "No row has both scores, so the rows are too few to tell."
+    if not (found.mended or found.broken):
+        return f"The same on all {rows}{', which are too few to tell' * (found.verdict == 'unclear')}."
+    gain, low, high = (task_gain(value, found.pass_fail) for value in (found.gain, *found.interval))
+    change = f"{gain}{' points' * found.pass_fail} (95% interval {low} to {high})"
+    if found.verdict == "unclear":
+        return f"The rows are too few to tell: on {rows}, {change} could be chance."
+    return f"{found.verdict.capitalize()}: {change} on {rows}."
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -46,7 +73,7 @@ def metric_name(metric: str) -> str:
     name = metric.removeprefix("eval.")
     if name.startswith("rewards."):
         return f"{name.removeprefix('rewards.')} reward"
-    return _METRIC_NAMES.get(name, name.replace("_", " "))
+    return _METRIC_NAMES.get(name, name.replace("_", " ").replace("retain.", "retain "))
 
 
 def arrivals(evaluation: Mapping[str, Any]) -> str:

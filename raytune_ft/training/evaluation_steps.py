@@ -20,7 +20,9 @@ def evaluation_steps(stage: TrainingStage, schedule: Schedule, rungs: Rungs | No
     """However short the stage, an evaluation falls inside it. A sweep's rungs take their place, where that is free."""
     if rungs:
         return {*rungs.by_step(schedule.steps), *(evaluation_steps(stage, schedule) if stage.early_stopping else ())}
-    usual = min(_EVAL_STEPS, math.ceil(schedule.steps / _EVALUATIONS_TO_STOP_BY)) if stage.early_stopping else _EVAL_STEPS
+    usual = (
+        min(_EVAL_STEPS, math.ceil(schedule.steps / _EVALUATIONS_TO_STOP_BY)) if stage.early_stopping else _EVAL_STEPS
+    )
     strategy, delay = stage.train.get("eval_strategy"), stage.train.get("eval_delay", 0)
     if (interval := schedule.interval(strategy, stage.train.get("eval_steps", usual))) is None:
         return ()

@@ -14,7 +14,8 @@ from raytune_ft.core.errors import Interrupted, RunError
 from raytune_ft.core.files import append_row, read_rows, write_json
 from raytune_ft.data.building import VALIDATION
 from raytune_ft.data.chat import render_prompt
-from raytune_ft.evaluation.answers import ScoredAnswer, read_answers, write_answers
+from raytune_ft.data.prepare import Prepared
+from raytune_ft.evaluation.answers import ScoredAnswer, answer_warnings, read_answers, write_answers
 from raytune_ft.evaluation.comparison import compare_answers
 from raytune_ft.evaluation.episodes import answer_tokens, evaluate_episodes
 from raytune_ft.evaluation.likelihood import token_losses
@@ -22,16 +23,18 @@ from raytune_ft.evaluation.metrics import RowMetrics, means
 from raytune_ft.models.devices import Device
 from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.speed.checks import is_sharded
+from raytune_ft.stage.base import StageContext
 from raytune_ft.stage.records import RewardComparison, jsonable
 from raytune_ft.training import ranks
 from raytune_ft.training.evaluation_cache import EvaluationCache
-from raytune_ft.training.retain import retained_rows
+from raytune_ft.training.evaluation_steps import evaluation_steps
+from raytune_ft.training.retain import retain_warnings, retained_rows
 from raytune_ft.training.sample_answers import keep_sample_answers
-from raytune_ft.training.schedule import micro_tokens
+from raytune_ft.training.schedule import Schedule, micro_tokens
 from raytune_ft.training.sharding import reshard
 from raytune_ft.training.shared_rollouts import FirstRankPool, shared
 from raytune_ft.training.stage import TrainerParts, TrainingStage, Validator, ValidatorParts
-from raytune_ft.training.task_scores import TaskScores, answer_warnings
+from raytune_ft.training.task_scores import TaskScores
 
 Metrics = dict[str, float]
 
@@ -92,7 +95,7 @@ class HeldOut:
             self._scorer.keep_prompts()
             before = read_answers(folder.answers("before"))  # a stage that an earlier release began has none
             self.task_scores = compare_answers(before, self._answers) if before else {}
-            self.warnings += answer_warnings(before, self._answers, self._scorer.answer_tokens)
+            self.warnings += answer_warnings(before, self._answers, "before training")
         return metrics
 
     def _evaluate(
@@ -109,8 +112,8 @@ class HeldOut:
                 write_answers(folder.answers(when), self._answers)
             if rows and step and (when or self._task.rungs):
                 write_json(folder.row_metrics(step), rows)
-            if step not in {row["step"] for row in read_rows(folder.evaluations)}:  # as it is where it stopped early
-                append_row(folder.evaluations, {"step": step, **metrics})
+            if [row := {"step": step, **metrics}] != read_rows(folder.evaluations)[-1:]:  # as after an early stop
+                append_row(folder.evaluations, row)
         self._context.report(phase="training")
         return metrics
 
@@ -216,6 +219,21 @@ class HeldOut:
         with torch.random.fork_rng(gpus, device_type=device.kind), device.autocast():
             yield
         reshard(self._parts.model)
+
+
+def check_held_out(
+    stage: TrainingStage, prepared: Prepared, schedule: Schedule, tokenizer: Any, context: StageContext
+) -> list[str]:
+    """Raises InputError for what would make an evaluation fail, or returns warnings."""
+    warnings = retain_warnings(retained_rows(stage, prepared, tokenizer, context.task))
+    if stage.eval_rewards:
+        warnings += TaskScores(stage, prepared, tokenizer, context).check()
+    if stage.early_stopping and (count := len(evaluation_steps(stage, schedule))) <= stage.early_stopping.patience:
+        warnings.append(
+            f"early_stopping can't act, as the stage evaluates only {count} time(s) before its last step; "
+            "lower train.eval_steps, or the patience"
+        )
+    return warnings
 
 
 def _finite(metrics: Metrics, step: int) -> Metrics:

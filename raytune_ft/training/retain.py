@@ -7,7 +7,6 @@ from raytune_ft.data.prepare import Prepared, prepare
 from raytune_ft.data.split import Split
 from raytune_ft.stage.base import StageTask
 from raytune_ft.stage.trained_prompts import joined
-from raytune_ft.training.data import rendering_of
 from raytune_ft.training.stage import TrainingStage
 
 
@@ -16,7 +15,7 @@ def retained_rows(stage: TrainingStage, trained: Prepared, tokenizer: Any, task:
     if not (stage.eval and (sources := stage.eval.retain)):
         return None
     any_length = {"max_length": None, "max_prompt_length": None, "max_tokens": None, "answer_tokens": 0}
-    rendering = rendering_of(stage, task).model_copy(update=any_length)
+    rendering = stage.rendering_for(task).model_copy(update=any_length)
     seen = joined(task.trained_prompts(), trained.trained_prompts)
     try:
         return prepare("sft", sources, tokenizer, rendering, sources, Split("none", seen))

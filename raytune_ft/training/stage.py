@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from raytune_ft.core.pools import Pool
+from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.envs.settings import EnvData
 from raytune_ft.evaluation.metrics import RowMetrics
+from raytune_ft.models.identity import context_length
 from raytune_ft.rewards.settings import RewardSpec
-from raytune_ft.stage.base import StageContext
+from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.training.settings import TrainingSettings, content_of
 
 if TYPE_CHECKING:
@@ -90,9 +92,9 @@ class TrainingStage(TrainingSettings):
     def trainer(self, parts: TrainerParts) -> Any:
         """A Trainer over `parts.scheduled_rows()`."""
 
-    @abstractmethod
     def validator(self, parts: ValidatorParts) -> Validator:
-        """A function from a model to the held-out metrics of each of `parts.rows`."""
+        """A function from a model to the `validation_metrics` of each of `parts.rows`. The loop adds the rewards."""
+        return lambda model: []
 
     @property
     def has_reference(self) -> bool:
@@ -112,7 +114,13 @@ class TrainingStage(TrainingSettings):
     def row_metrics(self) -> set[str]:
         """The held-out metrics that are means over rows, as opposed to episodes."""
         names = {*self.validation_metrics, *(f"rewards.{name}" for name in self.held_out_rewards)}
-        return (set() if self.validation is None else names) | ({"retain.loss"} if self.eval and self.eval.retain else set())
+        return (set() if self.validation is None else names) | (
+            {"retain.loss"} if self.eval and self.eval.retain else set()
+        )
+
+    def rendering_for(self, task: StageTask) -> Rendering:
+        """With the seed and the model's context."""
+        return self.rendering(task.seed).model_copy(update={"context_length": context_length(task.source)})
 
     def agent(self, tokenizer: Any, context: StageContext) -> Any:
         """What holds a conversation with the stage's tools over a validation row. None for a stage without tools."""

@@ -1,15 +1,16 @@
 """A stage's task scores: greedy answers to its validation rows, scored by its held-out rewards."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
-import sys
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import write_atomically
 from raytune_ft.data.prepare import Prepared
-from raytune_ft.data.prompt_rows import PromptEncoder, PromptRow
+from raytune_ft.data.prompt_rows import PromptEncoder
 from raytune_ft.evaluation.answers import Answer, ScoredAnswer, answer_rows, check_rewards, prompt_of, score_answers
 from raytune_ft.evaluation.settings import ROW_ANSWER_TOKENS
 from raytune_ft.rewards.settings import for_rows
@@ -18,10 +19,8 @@ from raytune_ft.stage.base import StageContext
 from raytune_ft.stage.folder import FORMAT
 from raytune_ft.stage.records import jsonable
 from raytune_ft.training import ranks
-from raytune_ft.training.data import rendering_of
 from raytune_ft.training.evaluation_cache import EvaluationCache
 from raytune_ft.training.stage import TrainingStage
-import json
 
 _ROWS_TRIED = 3
 
@@ -36,7 +35,7 @@ class TaskScores:
                 "and an `answer` beside their text, or leave it out and go by the loss"
             )
         self._rewards = for_rows(stage.held_out_rewards, (row.columns for row in self._rows))
-        self._encode = PromptEncoder(tokenizer, rendering_of(stage, context.task))
+        self._encode = PromptEncoder(tokenizer, stage.rendering_for(context.task))
         self.answer_tokens = stage.answer_limit or self._usual_limit()
 
     def _usual_limit(self) -> int:
@@ -82,7 +81,7 @@ class TaskScores:
         def answers() -> list[dict[str, Any]]:
             sampler = ModelSampler(model, self._tokenizer, self.answer_tokens, fast=context.task.fast)
             own = answer_rows(sampler, self._rows[mine], self._encode, agent, lambda _: on_batch())
-            return ranks.interleaved(list(map(asdict, own)), shares)
+            return ranks.interleaved([vars(each) for each in own], shares)
 
         found = answers() if agent else cache.get(["answers", self._prompts(), self.answer_tokens], answers)
         own = [Answer(**each) for each in found[mine]]
@@ -97,21 +96,3 @@ class TaskScores:
 
     def _prompts(self) -> list[Any]:
         return [prompt_of(row, self._encode) for row in self._rows]
-
-
-def answer_warnings(before: Sequence[ScoredAnswer], after: Sequence[ScoredAnswer], limit: int) -> Iterator[str]:
-    """Of answers that were cut off, and of scores that are missing."""
-    rows = f"of {len(after):,} held-out answers"
-    if cut_after := sum(each.cut_off for each in after):
-        cut_before = sum(each.cut_off for each in before)
-        yield (
-            f"{cut_after:,} {rows} were cut off at the limit of {limit} tokens ({cut_before:,} before training), "
-            "and were scored as they stood"
-        )
-    for name in after[0].rewards:
-        missing = [sum(each.rewards.get(name) is None for each in answers) for answers in (after, before)]
-        if any(missing):
-            yield (
-                f"reward '{name}' gave no score to {missing[0]:,} {rows} ({missing[1]:,} before training), "
-                "which its mean leaves out"
-            )

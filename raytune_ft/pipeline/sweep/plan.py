@@ -179,7 +179,9 @@ class SweepPlan:
         """All that the metrics depend on, apart from the trained model."""
         stage = self._stage_of(job)
         return [
-            stage.episode_eval if self.is_episodic(metric) else stage.metric_fingerprint(metric.removeprefix("eval."), job.seed)
+            stage.episode_eval
+            if self.is_episodic(metric)
+            else stage.metric_fingerprint(metric.removeprefix("eval."), job.seed)
             for metric in (self.sweep.metric, self.rung_metric)
         ]
 

@@ -1,0 +1,203 @@
+"""What `eval --data` and `compare` do: find the rows and rewards, have models answer, and sum up their scores."""
+
+import gc
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytune_ft.core.errors import InputError
+from raytune_ft.core.pools import InProcessPool
+from raytune_ft.data.columns import BadRow
+from raytune_ft.data.intake import BAD_ROW
+from raytune_ft.data.prompt_rows import PromptRow, each_prompt_row
+from raytune_ft.data.sources import Source
+from raytune_ft.envs.settings import EnvSpec
+from raytune_ft.evaluation.answers import Rewards, ScoredAnswer, check_rewards, score_answers, write_answers, write_rows
+from raytune_ft.evaluation.comparison import compare_answers, is_pass_fail, mean_interval, mean_of, pass_at
+from raytune_ft.evaluation.metrics import means
+from raytune_ft.evaluation.settings import rewards_as_trained
+from raytune_ft.pipeline import inference
+from raytune_ft.pipeline.answering import answer_limit, answerer, kind_of, newest_with_prompts, rendering_of
+from raytune_ft.pipeline.inference import Candidate, Sampling
+from raytune_ft.pipeline.scoring import StageRecord, ValidationRows
+from raytune_ft.rewards.service import Scorers
+from raytune_ft.rewards.settings import for_rows
+from raytune_ft.stage.origin import newest_first
+
+Note = Callable[[str], None]
+_SECONDS_BETWEEN_NOTES = 20
+
+
+@dataclass(frozen=True)
+class Task:
+    """Rows to answer, and the rewards that score the answers."""
+
+    rows: list[PromptRow]
+    counts: dict[str, Any]
+    rewards: Rewards
+    env: EnvSpec | None
+    trained: StageRecord
+    max_tokens: int
+    note: Note
+
+    def answered_by(self, model: Candidate, temperature: float = 0.0, samples: int = 1) -> list[ScoredAnswer]:
+        rows, last_note = [row for row in self.rows for _ in range(samples)], time.monotonic()
+
+        def tell(done: int) -> None:
+            nonlocal last_note
+            if time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
+                last_note = time.monotonic()
+                self.note(f"{done:,} of {len(rows):,} answers")
+
+        gc.collect()  # an earlier model's memory
+        reach = (model.endpoint, model.llama_cpp, model.trust_remote_code)
+        with answerer(
+            model.name, None, *reach, self.max_tokens, trained=self.trained, temperature=temperature
+        ) as asked:
+            answers = asked.answers(rows, tell)
+        return score_answers(InProcessPool(Scorers), self.rewards, self.env, rows, answers)
+
+
+def find_task(
+    model: Candidate,
+    source: Source,
+    validation: ValidationRows | None,
+    rewards: Rewards,
+    max_tokens: int | None,
+    note: Note,
+) -> Task:
+    """The rows as `model` was asked them in training. Without `rewards`, those that scored it there."""
+    origin, fitting = model.origin, validation.record if validation else {}
+    trained = fitting if kind_of(fitting) != "sft" else newest_with_prompts(origin, but=["mcq"])
+    own = next((past["settings"] for past in (trained, *newest_first(origin)) if _has_rewards(past)), {})
+    env = None
+    if not rewards:
+        rewards, env = rewards_as_trained(own)
+    if not rewards:
+        raise InputError(
+            f"no stage gave this model rewards to score answers to {source.path} by; name one with --reward"
+        )
+    if validation:
+        rows, counts = validation.prepared.prompt_rows(), validation.counts
+    else:
+        rows, counts = _read(source, trained)
+    if not rows:
+        raise InputError(f"{source.path} has no rows with a prompt to answer")
+    rewards = for_rows(rewards, (row.columns for row in rows))
+    check_rewards(rewards, env, rows)
+    return Task(rows, counts, rewards, env, trained, max_tokens or answer_limit(trained), note)
+
+
+def _has_rewards(stage: StageRecord) -> bool:
+    settings = stage.get("settings", {})
+    return bool(settings.get("rewards") or (settings.get("eval") or {}).get("rewards"))
+
+
+def _read(source: Source, trained: StageRecord) -> tuple[list[PromptRow], dict[str, Any]]:
+    """Without a tokenizer or a stage to prepare them for. As in training, rows that lack their answer are dropped."""
+    rows, dropped = [], Counter[str]()
+    for row, found in each_prompt_row(source, kind_of(trained), rendering_of(trained).template):
+        if isinstance(found, PromptRow):
+            rows.append(found)
+        elif isinstance(found, BadRow) and not source.skip_bad_rows:
+            raise InputError(f"{row.where}: {found}")
+        else:
+            dropped[BAD_ROW if isinstance(found, BadRow) else str(found)] += 1
+    if labelled := [row for row in rows if row.reference is not None]:
+        rows, dropped["empty completion"] = labelled, len(rows) - len(labelled)
+    return rows, {"rows": len(rows), "trained_on": 0, "dropped": dict(+dropped), "truncated": {}}
+
+
+def evaluate_rows(
+    model: Candidate,
+    source: Source,
+    rewards: Rewards | None,
+    max_tokens: int | None,
+    sampling: Sampling | None,
+    out: Path | None,
+    tokenizer: str | None,
+    note: Note,
+) -> dict[str, Any]:
+    """The loss where the model can give one, and the rewards. Empty `rewards` are the model's own, and None is none."""
+    spec, is_gguf = model.spec, model.endpoint is None and inference.is_gguf(model.name)
+    validation = ValidationRows.of(spec, [source]) if spec else None
+    has_loss = bool(validation.stage.validation_metrics) if validation else is_gguf and bool(tokenizer or not rewards)
+    task, asks_for_answers = None, rewards or max_tokens or sampling or out or not has_loss
+    if asks_for_answers or (rewards is not None and any(map(_has_rewards, newest_first(model.origin)))):
+        try:
+            task = find_task(model, source, validation, rewards or {}, max_tokens, note)
+        except InputError as error:
+            if asks_for_answers:
+                raise
+            note(f"the rewards of its training don't fit these rows, so only the loss is measured: {error}")
+    result: dict[str, Any] = {"loss": None, "accuracy": None}
+    if has_loss and is_gguf:
+        if not task or not validation or validation.stage.data_kind in ("sft", "mcq"):
+            result |= inference.score_gguf_file(model.name, source, tokenizer, model.llama_cpp, model.trust_remote_code)
+    elif validation:
+        result |= validation.scores()
+    if task:
+        answers = task.answered_by(model)
+        if out:
+            write_answers(out, answers)
+        result |= task.counts | _summary(answers) | {"max_tokens": task.max_tokens}
+        result |= _pass_at(task, model, sampling) if sampling else {}
+    return result
+
+
+def _summary(answers: list[ScoredAnswer]) -> dict[str, Any]:
+    scores = {name: [each.rewards[name] for each in answers] for name in answers[0].rewards}
+    return means(each.row_metrics for each in answers) | {
+        "rewards": {name: mean_of(own) for name, own in scores.items()},
+        "intervals": {name: mean_interval(own) for name, own in scores.items()},
+        "pass_fail": {name: is_pass_fail(own) for name, own in scores.items()},
+        "missing": {name: own.count(None) for name, own in scores.items()},
+        "cut_off": sum(each.cut_off for each in answers),
+    }
+
+
+def _pass_at(task: Task, model: Candidate, sampling: Sampling) -> dict[str, Any]:
+    answers, size = task.answered_by(model, sampling.temperature, sampling.samples), sampling.samples
+    groups = [answers[start : start + size] for start in range(0, len(answers), size)]
+    scores = {name: [[each.rewards[name] for each in group] for group in groups] for name in task.rewards}
+    return {
+        "pass_at": {name: {str(k): pass_at(k, own) for k in sampling.ks} for name, own in scores.items()},
+        "sampled": {
+            "samples": size,
+            "temperature": sampling.temperature,
+            "cut_off": sum(each.cut_off for each in answers),
+            "missing": {name: sum(row.count(None) for row in own) for name, own in scores.items()},
+        },
+    }
+
+
+def compare_models(
+    a: Candidate,
+    b: Candidate,
+    reference: Candidate,
+    source: Source,
+    rewards: Rewards,
+    max_tokens: int | None,
+    out: Path | None,
+    note: Note,
+) -> dict[str, Any]:
+    """Both are asked as `reference` was in training."""
+    validation = ValidationRows.of(spec, [source]) if (spec := reference.spec) else None
+    task = find_task(reference, source, validation, rewards, max_tokens, note)
+    first, second = task.answered_by(a), task.answered_by(b)
+    if out:
+        write_rows(out, map(_side_by_side, first, second))
+    return task.counts | {
+        "rewards": {name: found.model_dump() for name, found in compare_answers(first, second).items()},
+        "cut_off": [sum(each.cut_off for each in answers) for answers in (first, second)],
+        "max_tokens": task.max_tokens,
+    }
+
+
+def _side_by_side(a: ScoredAnswer, b: ScoredAnswer) -> dict[str, Any]:
+    shared = {name: getattr(a, name) for name in ("where", "prompt", "reference", "row")}
+    own = ("answer", "cut_off", "rewards", "messages")
+    return shared | {side: {name: getattr(each, name) for name in own} for side, each in (("a", a), ("b", b))}
