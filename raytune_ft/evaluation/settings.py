@@ -32,6 +32,10 @@ class StageEval(EnvEval):
     retain: Sources | None = None
 
     @model_validator(mode="after")
+    def _driver_exists(self) -> Self:
+        return super()._driver_exists() if self.env else self  # type: ignore[operator]
+
+    @model_validator(mode="after")
     def _each_setting_acts(self) -> Self:
         if not (self.env or self.rewards or self.retain):
             raise ValueError("give it `rewards`, `retain` or `env`, as in `eval: {rewards: {correct: exact_answer}}`")
