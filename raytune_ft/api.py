@@ -160,6 +160,7 @@ def evaluate(
     *,
     data: Place | None = None,
     rewards: GivenRewards = None,
+    tools: Sequence[str] = (),
     pass_at: Sequence[int] = (),
     samples: int | None = None,
     temperature: float | None = None,
@@ -193,20 +194,20 @@ def evaluate(
         raise InputError("--tokenizer is for scoring a GGUF file on --data")
     if env is None and url:
         raise InputError("--url is for --env")
-    if env and (rewards or pass_at or out):
-        raise InputError("--reward, --pass-at and --out are for --data")
+    if env and (rewards or tools or pass_at or out):
+        raise InputError("--reward, --tools, --pass-at and --out are for --data")
     with isolated():
-        sampling, answers = inference.Sampling.of(pass_at, samples, temperature), inference.answer_file(out)
+        request = inference.Request.of(rewards, tools, max_tokens, out)
+        sampling = inference.Sampling.of(pass_at, samples, temperature)
         name, note = inference.model_of_stage(_name(model), stage, endpoint), (watcher or LineWatcher()).note
-        programs, specs = Path(llama_cpp) if llama_cpp else None, inference.parse_rewards(rewards)
+        programs = Path(llama_cpp) if llama_cpp else None
         trained = inference.model_folder(name) if as_trained and endpoint is None else None
         if data is not None:
             source = inference.source_as_trained(trained, os.fspath(data), settings, note)
             candidate = inference.Candidate(name, endpoint, programs, trust_remote_code)
             from raytune_ft.pipeline.evaluations import evaluate_rows
 
-            own = specs if specs or as_trained else None
-            found = evaluate_rows(candidate, source, own, max_tokens, sampling, answers, tokenizer, note)
+            found = evaluate_rows(candidate, source, request, sampling, as_trained, tokenizer, note)
             return Evaluation.from_json(found)
 
         from raytune_ft.core.pools import InProcessPool
@@ -229,6 +230,7 @@ def compare(
     *,
     data: Place,
     rewards: GivenRewards = None,
+    tools: Sequence[str] = (),
     settings: Overrides = None,
     max_tokens: int | None = None,
     out: Place | None = None,
@@ -246,7 +248,7 @@ def compare(
     from raytune_ft.report.progress import LineWatcher
 
     with isolated():
-        specs, answers = inference.parse_rewards(rewards), inference.answer_file(out)
+        request = inference.Request.of(rewards, tools, max_tokens, out)
         programs, note = Path(llama_cpp) if llama_cpp else None, (watcher or LineWatcher()).note
         first, second = (
             inference.Candidate(inference.model_of_stage(_name(model), stage, url), url, programs, trust_remote_code)
@@ -258,7 +260,7 @@ def compare(
         source = inference.source_as_trained(trained, os.fspath(data), settings, note)
         from raytune_ft.pipeline.evaluations import compare_models
 
-        return Comparison.from_json(compare_models(first, second, reference, source, specs, max_tokens, answers, note))
+        return Comparison.from_json(compare_models(first, second, reference, source, request, note))
 
 
 def _name(model: Place) -> str:

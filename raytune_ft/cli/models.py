@@ -10,6 +10,7 @@ from raytune_ft import api
 from raytune_ft.cli.jobs import AsJson
 from raytune_ft.cli.output import harmless, out, print_json, quietly
 from raytune_ft.core.errors import InputError
+from raytune_ft.tools.settings import FLAG_HELP
 
 if TYPE_CHECKING:
     from raytune_ft.rollouts.samplers import ModelSampler
@@ -38,6 +39,7 @@ Rewards = Annotated[
         "Repeatable. Those of the model's training if left out.",
     ),
 ]
+Tools = Annotated[list[str] | None, typer.Option("--tools", metavar="SPEC", help=f"{FLAG_HELP} Repeatable.")]
 AnswerFile = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help="Write each row's answer and scores to this .jsonl file.")
 ]
@@ -57,6 +59,7 @@ def evaluate(
     episodes: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 5,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Score the rows of this file.")] = None,
     rewards: Rewards = None,
+    tools: Tools = None,
     pass_at: Annotated[
         list[int] | None, typer.Option(metavar="K", help="Also sample answers, and give pass@K. Repeatable.")
     ] = None,
@@ -93,6 +96,7 @@ def evaluate(
             model,
             data=data,
             rewards=rewards,
+            tools=tools or (),
             pass_at=pass_at or (),
             samples=samples,
             temperature=temperature,
@@ -118,6 +122,7 @@ def compare(
     b: Annotated[str, typer.Argument(help="The model in question. Each is whatever `eval` takes.")],
     data: Annotated[str, typer.Option(metavar="FILE", help="Both answer the rows of this file.")],
     rewards: Rewards = None,
+    tools: Tools = None,
     file: AnswerFile = None,
     settings: Set = None,
     max_tokens: MaxTokens = None,
@@ -139,6 +144,7 @@ def compare(
             b,
             data=data,
             rewards=rewards,
+            tools=tools or (),
             settings=settings,
             max_tokens=max_tokens,
             out=file,

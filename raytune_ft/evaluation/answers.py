@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rollouts.loop import Sampler, answer
 from raytune_ft.rollouts.trajectory import Prompt, Trajectory
 from raytune_ft.stage.records import jsonable
+from raytune_ft.tools.agent import Agent
+from raytune_ft.tools.metrics import tool_metrics
 
 Encode = Callable[[PromptRow], list[int]]
 Rewards = Mapping[str, RewardSpec]
@@ -63,7 +66,7 @@ def answer_rows(
     sampler: Sampler,
     rows: Sequence[PromptRow],
     encode: Encode | None = None,
-    agent: Any = None,
+    agent: Agent | None = None,
     on_batch: Callable[[int], None] = lambda answered: None,
 ) -> list[Answer]:
     """Without `encode`, the sampler gets each row's text or messages, as a server needs them.
@@ -75,7 +78,8 @@ def answer_rows(
         on_batch(start)
         some = rows[start : start + ROWS_AT_ONCE]
         if agent:
-            answers += map(_after_conversation, agent.converse(sampler, [row.columns for row in some]))
+            talks = agent.converse(sampler, [row.columns for row in some], on_turn=partial(on_batch, start))
+            answers += map(_after_conversation, talks)
         else:
             answers += map(_in_one_turn, some, answer(sampler, [prompt_of(row, encode) for row in some]))
     return answers
@@ -96,11 +100,17 @@ def _in_one_turn(row: PromptRow, trajectory: Trajectory) -> Answer:
 
 def _after_conversation(trajectory: Trajectory) -> Answer:
     assert trajectory.conversation
+    found, metrics = tool_metrics([trajectory]), {}
+    for name, value in found.items():
+        if name.endswith(("_frequency", "/turns")):  # failures are counted for each call, and the rest for each row
+            weight = found[name.replace("/failure_", "/call_")] if name.endswith("/failure_frequency") else 1
+            metrics[name] = (value * weight, weight)
     return Answer(
         text=trajectory.answer,
         ids=trajectory.completion_ids or None,
         cut_off=trajectory.outcome.cut_short is not None,
         columns=trajectory.columns,
+        metrics=metrics,
         messages=trajectory.conversation.turns,
     )
 

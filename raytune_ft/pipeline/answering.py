@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from raytune_ft.config.kinds import STAGES, class_of
+from raytune_ft.core.errors import InputError
 from raytune_ft.data.prompt_rows import PromptEncoder, PromptRow
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.shapes import Kind
@@ -18,8 +21,10 @@ from raytune_ft.pipeline import inference
 from raytune_ft.pipeline.scoring import StageRecord, for_model
 from raytune_ft.rollouts.loop import Sampler
 from raytune_ft.stage.origin import newest_first, read_origin
+from raytune_ft.tools.agent import Agent
+from raytune_ft.tools.settings import ToolSpec
 
-_GRPO_ANSWER_TOKENS = 512
+_TRL_ANSWER_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Answerer:
     max_tokens: int
     sampler: Sampler
     encode: PromptEncoder | None  # None for a server, which tokenises by itself
-    agent: Any = None
+    agent: Agent | None = None
 
     def answers(self, rows: Sequence[PromptRow], on_batch: Callable[[int], None] = lambda done: None) -> list[Answer]:
         return answer_rows(self.sampler, rows, self.encode, self.agent, on_batch)
@@ -45,24 +50,36 @@ def answerer(
     max_tokens: int | None = None,
     *,
     trained: StageRecord | None = None,
+    tools: Sequence[ToolSpec] | None = None,
     temperature: float = 0.0,
 ) -> Iterator[Answerer]:
-    """`trained` is the stage whose way of asking counts: by default, the model's newest that had prompts."""
+    """`trained` is the stage whose way of asking counts: by default, the model's newest that had prompts.
+
+    The model gets that stage's tools too, unless others are given.
+    """
     model = inference.model_of_stage(model, stage, endpoint)
     spec = None if endpoint else inference.local_spec(model, trust_remote_code)
     origin = read_origin(spec.folder) if spec and spec.folder else {}
     trained = newest_with_prompts(origin) if trained is None else trained
-    rendering, limit, encode = rendering_of(trained), max_tokens or answer_limit(trained), None
+    tools = tools_as_trained(trained) if tools is None else tools
+    rendering, limit = rendering_of(trained), max_tokens or answer_limit(trained, tools)
+    tokenizer = encode = agent = None
     if spec:
         tokenizer = load_tokenizer(spec)
-        encode = PromptEncoder(tokenizer, for_model(spec, tokenizer, rendering, trained))
+        rendering = for_model(spec, tokenizer, rendering, trained)
+        encode = PromptEncoder(tokenizer, rendering)
+    if tools:
+        if not (spec or endpoint):
+            raise InputError(f"tools need the tokenizer of {model}, and no merged/ folder lies beside it")
+        rounds = _train_setting(trained, "max_tool_calling_iterations")
+        agent = Agent(tools, tokenizer, rendering, max_tokens=limit, max_rounds=rounds)
     with ExitStack() as stack:
         sampler = stack.enter_context(
             inference.answering(model, endpoint, llama_cpp, trust_remote_code, limit, temperature)
         )
         if spec and not origin.get("needs_dtype"):
             stack.enter_context(Device.best().autocast())
-        yield Answerer(kind_of(trained), rendering.template, limit, sampler, encode)
+        yield Answerer(kind_of(trained), rendering.template, limit, sampler, encode, agent)
 
 
 def newest_with_prompts(origin: dict[str, Any], but: Sequence[str] = ()) -> StageRecord:
@@ -75,10 +92,19 @@ def kind_of(trained: StageRecord) -> Kind:
     return kind if kind in ("mcq", "prompts") else "sft"
 
 
-def answer_limit(trained: StageRecord) -> int:
+def tools_as_trained(trained: StageRecord) -> list[ToolSpec]:
+    try:
+        return [ToolSpec.model_validate(tool) for tool in trained.get("settings", {}).get("tools", ())]
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"]
+        raise InputError(f"a tool of the model's training can't be loaded ({cause}); name it with --tools") from None
+
+
+def answer_limit(trained: StageRecord, tools: Sequence[ToolSpec]) -> int:
     if recorded := trained.get("answer_tokens"):
         return recorded
-    return 1 if kind_of(trained) == "mcq" else _sampled_tokens(trained) or ROW_ANSWER_TOKENS
+    usual = _TRL_ANSWER_TOKENS if tools else ROW_ANSWER_TOKENS
+    return 1 if kind_of(trained) == "mcq" else _sampled_tokens(trained) or usual
 
 
 def rendering_of(trained: StageRecord) -> Rendering:
@@ -86,6 +112,9 @@ def rendering_of(trained: StageRecord) -> Rendering:
 
 
 def _sampled_tokens(trained: StageRecord) -> int:
-    if kind_of(trained) != "prompts":
-        return 0
-    return (trained["settings"].get("train") or {}).get("max_completion_length", _GRPO_ANSWER_TOKENS)
+    is_sampled = kind_of(trained) == "prompts"
+    return (_train_setting(trained, "max_completion_length") or _TRL_ANSWER_TOKENS) if is_sampled else 0
+
+
+def _train_setting(trained: StageRecord, name: str) -> Any:
+    return trained.get("settings", {}).get("train", {}).get(name)

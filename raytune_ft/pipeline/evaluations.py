@@ -3,9 +3,8 @@
 import gc
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from raytune_ft.core.errors import InputError
@@ -20,12 +19,20 @@ from raytune_ft.evaluation.comparison import compare_answers, is_pass_fail, mean
 from raytune_ft.evaluation.metrics import means
 from raytune_ft.evaluation.settings import rewards_as_trained
 from raytune_ft.pipeline import inference
-from raytune_ft.pipeline.answering import answer_limit, answerer, kind_of, newest_with_prompts, rendering_of
-from raytune_ft.pipeline.inference import Candidate, Sampling
+from raytune_ft.pipeline.answering import (
+    answer_limit,
+    answerer,
+    kind_of,
+    newest_with_prompts,
+    rendering_of,
+    tools_as_trained,
+)
+from raytune_ft.pipeline.inference import Candidate, Request, Sampling
 from raytune_ft.pipeline.scoring import StageRecord, ValidationRows
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.rewards.settings import for_rows
 from raytune_ft.stage.origin import newest_first
+from raytune_ft.tools.settings import ToolSpec
 
 Note = Callable[[str], None]
 _SECONDS_BETWEEN_NOTES = 20
@@ -40,6 +47,7 @@ class Task:
     rewards: Rewards
     env: EnvSpec | None
     trained: StageRecord
+    tools: Sequence[ToolSpec]
     max_tokens: int
     note: Note
 
@@ -55,40 +63,31 @@ class Task:
         gc.collect()  # an earlier model's memory
         reach = (model.endpoint, model.llama_cpp, model.trust_remote_code)
         with answerer(
-            model.name, None, *reach, self.max_tokens, trained=self.trained, temperature=temperature
+            model.name, None, *reach, self.max_tokens, trained=self.trained, tools=self.tools, temperature=temperature
         ) as asked:
             answers = asked.answers(rows, tell)
         return score_answers(InProcessPool(Scorers), self.rewards, self.env, rows, answers)
 
 
 def find_task(
-    model: Candidate,
-    source: Source,
-    validation: ValidationRows | None,
-    rewards: Rewards,
-    max_tokens: int | None,
-    note: Note,
+    model: Candidate, source: Source, validation: ValidationRows | None, request: Request, note: Note
 ) -> Task:
-    """The rows as `model` was asked them in training. Without `rewards`, those that scored it there."""
+    """The rows as `model` was asked them in training."""
     origin, fitting = model.origin, validation.record if validation else {}
     trained = fitting if kind_of(fitting) != "sft" else newest_with_prompts(origin, but=["mcq"])
-    own = next((past["settings"] for past in (trained, *newest_first(origin)) if _has_rewards(past)), {})
-    env = None
+    scored = next((past["settings"] for past in (trained, *newest_first(origin)) if _has_rewards(past)), {})
+    rewards, env = (request.rewards, None) if request.rewards else rewards_as_trained(scored)
     if not rewards:
-        rewards, env = rewards_as_trained(own)
-    if not rewards:
-        raise InputError(
-            f"no stage gave this model rewards to score answers to {source.path} by; name one with --reward"
-        )
-    if validation:
-        rows, counts = validation.prepared.prompt_rows(), validation.counts
-    else:
-        rows, counts = _read(source, trained)
+        raise InputError(f"no stage gave this model rewards to score {source.path} by; name one with --reward")
+    if any(reward.needs_env for reward in rewards.values()):
+        env = env or rewards_as_trained(scored)[1]
+    rows, counts = (validation.prepared.prompt_rows(), validation.counts) if validation else _read(source, trained)
     if not rows:
         raise InputError(f"{source.path} has no rows with a prompt to answer")
     rewards = for_rows(rewards, (row.columns for row in rows))
     check_rewards(rewards, env, rows)
-    return Task(rows, counts, rewards, env, trained, max_tokens or answer_limit(trained), note)
+    tools = request.tools or tools_as_trained(trained)
+    return Task(rows, counts, rewards, env, trained, tools, request.max_tokens or answer_limit(trained, tools), note)
 
 
 def _has_rewards(stage: StageRecord) -> bool:
@@ -114,25 +113,24 @@ def _read(source: Source, trained: StageRecord) -> tuple[list[PromptRow], dict[s
 def evaluate_rows(
     model: Candidate,
     source: Source,
-    rewards: Rewards | None,
-    max_tokens: int | None,
+    request: Request,
     sampling: Sampling | None,
-    out: Path | None,
+    as_trained: bool,
     tokenizer: str | None,
     note: Note,
 ) -> dict[str, Any]:
-    """The loss where the model can give one, and the rewards. Empty `rewards` are the model's own, and None is none."""
+    """The loss where the model can give one, and the rewards where there are any."""
     spec, is_gguf = model.spec, model.endpoint is None and inference.is_gguf(model.name)
     validation = ValidationRows.of(spec, [source]) if spec else None
-    has_loss = bool(validation.stage.validation_metrics) if validation else is_gguf and bool(tokenizer or not rewards)
-    task, asks_for_answers = None, rewards or max_tokens or sampling or out or not has_loss
-    if asks_for_answers or (rewards is not None and any(map(_has_rewards, newest_first(model.origin)))):
+    has_loss = validation.stage.validation_metrics if validation else is_gguf and (tokenizer or not request.rewards)
+    task, needs_answers = None, any(vars(request).values()) or sampling or not has_loss
+    if needs_answers or (as_trained and any(map(_has_rewards, newest_first(model.origin)))):
         try:
-            task = find_task(model, source, validation, rewards or {}, max_tokens, note)
+            task = find_task(model, source, validation, request, note)
         except InputError as error:
-            if asks_for_answers:
+            if needs_answers:
                 raise
-            note(f"the rewards of its training don't fit these rows, so only the loss is measured: {error}")
+            note(f"the rewards of its training can't score these rows, so only the loss is measured: {error}")
     result: dict[str, Any] = {"loss": None, "accuracy": None}
     if has_loss and is_gguf:
         if not task or not validation or validation.stage.data_kind in ("sft", "mcq"):
@@ -141,8 +139,8 @@ def evaluate_rows(
         result |= validation.scores()
     if task:
         answers = task.answered_by(model)
-        if out:
-            write_answers(out, answers)
+        if request.out:
+            write_answers(request.out, answers)
         result |= task.counts | _summary(answers) | {"max_tokens": task.max_tokens}
         result |= _pass_at(task, model, sampling) if sampling else {}
     return result
@@ -175,21 +173,14 @@ def _pass_at(task: Task, model: Candidate, sampling: Sampling) -> dict[str, Any]
 
 
 def compare_models(
-    a: Candidate,
-    b: Candidate,
-    reference: Candidate,
-    source: Source,
-    rewards: Rewards,
-    max_tokens: int | None,
-    out: Path | None,
-    note: Note,
+    a: Candidate, b: Candidate, reference: Candidate, source: Source, request: Request, note: Note
 ) -> dict[str, Any]:
     """Both are asked as `reference` was in training."""
     validation = ValidationRows.of(spec, [source]) if (spec := reference.spec) else None
-    task = find_task(reference, source, validation, rewards, max_tokens, note)
+    task = find_task(reference, source, validation, request, note)
     first, second = task.answered_by(a), task.answered_by(b)
-    if out:
-        write_rows(out, map(_side_by_side, first, second))
+    if request.out:
+        write_rows(request.out, map(_side_by_side, first, second))
     return task.counts | {
         "rewards": {name: found.model_dump() for name, found in compare_answers(first, second).items()},
         "cut_off": [sum(each.cut_off for each in answers) for answers in (first, second)],

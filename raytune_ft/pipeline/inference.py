@@ -21,6 +21,7 @@ from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
 from raytune_ft.storage.remote import is_uri
+from raytune_ft.tools.settings import ToolSpec, from_flags
 
 if TYPE_CHECKING:
     from raytune_ft.rollouts.loop import Sampler
@@ -68,7 +69,24 @@ class Sampling:
         return cls(sorted(set(ks)), samples or max(ks), temperature or 1.0)
 
 
-def answer_file(out: str | os.PathLike[str] | None) -> Path | None:
+@dataclass(frozen=True)
+class Request:
+    """What a caller says of the answers. Rewards, tools and a limit that are left out are those of training."""
+
+    rewards: dict[str, RewardSpec]
+    tools: tuple[ToolSpec, ...]
+    max_tokens: int | None
+    out: Path | None  # for each row's answer
+
+    @classmethod
+    def of(cls, rewards: GivenRewards, tools: Sequence[str], max_tokens: int | None, out: Any) -> Self:
+        if max_tokens is not None and max_tokens < 1:
+            raise InputError("--max-tokens should be at least 1")
+        flags = [tools] if isinstance(tools, str) else tools
+        return cls(parse_rewards(rewards), from_flags(flags), max_tokens, _answer_file(out))
+
+
+def _answer_file(out: str | os.PathLike[str] | None) -> Path | None:
     """Refused before any answer is paid for."""
     if out is None:
         return None

@@ -195,7 +195,7 @@ def test_check_refuses_what_could_not_be_scored(tmp_path, tiny_llama, change, me
 def test_check_warns_of_scores_that_would_mislead(tmp_path, tiny_llama):
     write_tickets(tmp_path)
     rewards = {"correct": {"use": "exact_answer", "column": "subject"}}
-    stage = triage_stage() | {"eval": {"rewards": rewards, "max_answer_tokens": 1, "retain": SOURCE}}
+    stage = triage_stage(eval_steps=20) | {"eval": {"rewards": rewards, "max_answer_tokens": 1, "retain": SOURCE}}
     stage |= {"early_stopping": 30}
     warnings = " ".join(raytune_ft.check(write_job(tmp_path, tiny_llama, {"one": stage})).stages["one"].warnings)
     for words in ("gives 0 to the rows' own answers", "raise eval.max_answer_tokens", "are trained on", "can't act"):
