@@ -30,6 +30,7 @@ _OTHER_SPELLINGS: dict[tuple[str, str], Schema] = {
     ("Job", "speed"): {"const": False},
     ("ModelSpec", "dtype"): {"enum": ["bf16", "fp16", "fp32"]},
     ("Lora", "targets"): _TEXT,
+    ("StageEval", "retain"): {"$ref": f"{_PLACE}Source"},
     ("JsonSchema", "schema"): _TEXT,
     ("ExportStage", "gguf"): {"enum": [False, *(kind.upper() for kind in get_args(GgufKind))]},
     ("ExportStage", "dtype"): {"enum": ["bf16", "fp16"]},
@@ -46,7 +47,9 @@ _HINTS = {
     "from": "An earlier stage to start from, or `model` for the job's own.",
     "data": "A file, folder, glob or hub data set, or a list of them. Paths start at this file's folder.",
     "validation": "Held-out rows, or a fraction of `data`. Scored before, during and after training.",
-    "eval": "Whole episodes in an environment, before and after training.",
+    "eval": "Task scores before and after: `rewards` for the validation rows, `retain` rows, or episodes in an `env`.",
+    "retain": "Rows that are never trained on. Their loss shows forgetting.",
+    "early_stopping": "Ends the stage after this many evaluations without improvement.",
     "train": "The names of TRL's config classes, and batch_size, micro_tokens and max_minutes.",
     "batch_size": "Rows in one optimizer step, over all workers. In GRPO it counts completions.",
     "micro_tokens": "The most padded tokens in one forward pass. It sets memory, and leaves the update as it is.",
@@ -85,6 +88,7 @@ def job_schema() -> Schema:
 
     for name in _ALSO_AS_TEXT:
         known[name]["type"] = ["string", "object"]
+    known["EarlyStopping"]["type"] = ["integer", "object"]
     for (name, key), other in _OTHER_SPELLINGS.items():
         known[name]["properties"][key] = {"anyOf": [known[name]["properties"][key], other]}
     for spec, declared in choices.items():
