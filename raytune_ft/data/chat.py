@@ -41,6 +41,7 @@ class Renderer:
         self.eos: str = tokenizer.eos_token or ""
         self._own_template = bool(tokenizer.chat_template) and rendering.chat is not False
         self._by_thinking: dict[bool | None, Turns] = {}
+        self._context_ids = lru_cache(maxsize=64)(lambda context: self.encode([context])[0])
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         if (messages := self._as_messages(prompt)) is None:
@@ -133,8 +134,8 @@ class Renderer:
 
     def continuation(self, before: str, text: str) -> list[int]:
         """The ids of text that follows other text. On its own, SentencePiece would put a space before it."""
-        for context in (before[-_CONTEXT_CHARACTERS:], "\n", "0"):
-            alone, joined = self.encode([context, context + text])
+        for context in (self.control.from_last_token(before[-_CONTEXT_CHARACTERS:]), "\n", "0"):
+            alone, [joined] = self._context_ids(context), self.encode([context + text])
             if joined[: len(alone)] == alone:
                 return joined[len(alone) :]
         return self.encode([text])[0]
@@ -142,12 +143,19 @@ class Renderer:
     def encode(self, texts: list[str]) -> list[list[int]]:
         """A marked control token is tokenised in two parts, neither of which is the token."""
         split = [text.split(MARK) for text in texts]
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        encoded = self.tokenizer([parts[0] for parts in split], **options)["input_ids"]
+        encoded = self._encode([parts[0] for parts in split])
         for ids, parts in zip(encoded, split, strict=True):
             for before, part in pairwise(parts):
                 ids += self.continuation(before[-1:], part)
         return encoded
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        """The Rust tokenizer is quicker when asked directly, and for no offsets. The wrapper alone resets its state."""
+        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        splits = tokenizer.split_special_tokens or getattr(backend, "encode_special_tokens", False)
+        if backend is None or backend.truncation or backend.padding or splits:
+            return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        return [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def cut_start(self, ids: list[int], length: int) -> list[int]:
         """The last `length` ids. A BOS stays, as models that were trained with one depend on it."""

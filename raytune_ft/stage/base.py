@@ -83,6 +83,7 @@ class StageContext:
     first_on_node: bool = True  # of the workers that share that folder
     will_run: bool = True  # false under `check`, whose machine need not be the one that trains
     tools: StatefulPool | None = None  # without actors, they run in this process
+    on_rows: Callable[[str, int, int | None], None] | None = None  # the driver's progress bar, while it checks
 
     def stop_if_requested(self) -> None:
         if self.stop_requested():
