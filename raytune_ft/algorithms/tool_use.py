@@ -37,9 +37,8 @@ class ToolUse(Algorithm):
         return super().pools | ({"tools"} if self.tools else set())
 
     def identity(self, workers: int) -> dict[str, Any]:
-        return super().identity(workers) | (
-            {"tools": [each.fingerprint() for each in self.tools]} if self.tools else {}
-        )
+        tools = [each.fingerprint() for each in self.tools]
+        return super().identity(workers) | ({"tools": tools} if tools else {})
 
     def check(self, context: StageContext) -> dict[str, Any]:
         from raytune_ft.tools.agent import describe

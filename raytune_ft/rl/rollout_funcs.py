@@ -17,6 +17,7 @@ from raytune_ft.envs.seeds import training_seeds
 from raytune_ft.envs.service import dealt_evenly
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.rewards.base import Row
+from raytune_ft.rl.scoring import OnDone, RoundScorer
 from raytune_ft.rl.settings import OwnStates, WholeEpisodes
 from raytune_ft.rollouts.loop import Limits, answer, play
 from raytune_ft.rollouts.trajectory import Completion, Trajectory
@@ -30,8 +31,10 @@ class Policy(Protocol):
     state: Any
     num_generations: int
     round_metrics: dict[str, float]
+    scorer: RoundScorer
+    rows: list[str]  # that TRL drew for this worker's share of the round
 
-    def sample(self, prompts: list[list[int]], copies: int) -> list[Completion]: ...
+    def sample(self, prompts: list[list[int]], copies: int, on_done: OnDone | None = None) -> list[Completion]: ...
 
 
 class RolloutFunc:
@@ -40,7 +43,7 @@ class RolloutFunc:
     samples_through_trainer = True  # so the fast sampler serves it
 
     def __call__(self, prompts: list[list[int]], trainer: Policy) -> dict[str, Any]:
-        return for_trl(_groups(trainer, prompts))
+        return for_trl(_groups(trainer, prompts, trainer.rows))
 
     def save(self, checkpoint: Path) -> None:
         """Keeps what outlasts a round."""
@@ -120,7 +123,8 @@ class OwnStatesRollout(_InEnvironment):
             rows[place], prompts[place] = self._states[-1], self._encode(self._states[-1]["prompt"])
         trainer.round_metrics["prompts/mean_length"] = fmean(map(len, prompts))
         own = own_share([at for at in range(len(rows)) for _ in range(trainer.num_generations)], self._context)
-        return [rows[at] for at in own], _groups(trainer, [prompts[at] for at in own])
+        rows = [rows[at] for at in own]
+        return rows, _groups(trainer, [prompts[at] for at in own], list(map(json.dumps, rows)))
 
     def _fresh_states(self, trainer: Policy, rng: Random) -> list[Row]:
         [description] = self._simulators.submit("describe", [self._env]).result()
@@ -166,9 +170,10 @@ class EpisodeRollout(_InEnvironment):
         return own_share(rows, self._context), [Trajectory(steps=[step]) for step in own_share(steps, self._context)]
 
 
-def _groups(trainer: Policy, prompts: list[list[int]]) -> list[Trajectory]:
+def _groups(trainer: Policy, prompts: list[list[int]], rows: list[str]) -> list[Trajectory]:
     """Single answers to prompts that each stand `num_generations` times in a row."""
-    return answer(lambda _: trainer.sample(prompts, trainer.num_generations), prompts)
+    on_done = trainer.scorer.expect(rows, trainer.state)
+    return answer(lambda _: trainer.sample(prompts, trainer.num_generations, on_done), prompts)
 
 
 def for_trl(trajectories: list[Trajectory]) -> dict[str, Any]:

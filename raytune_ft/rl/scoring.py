@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,7 @@ from trl.trainer.utils import nanstd
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import append_row, read_rows
+from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.models.tokenizers import stop_token_ids
 from raytune_ft.rewards.audit import PADDING, good_answer
@@ -24,6 +26,7 @@ from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rewards.user_function import Scores
 from raytune_ft.rl.checking import encoder_of
 from raytune_ft.rl.diagnostics import ConstantRewards, Finding, finding
+from raytune_ft.rl.early_scoring import EarlyScoring
 from raytune_ft.rollouts.samplers import answer_text
 from raytune_ft.rollouts.trajectory import CONVERSATION, Trajectory
 from raytune_ft.training import ranks
@@ -32,6 +35,9 @@ from raytune_ft.training.stage import TrainerParts
 _JUNK = ["", PADDING * 5]
 _EQUAL = 1e-6
 _TRL_EPSILON = 1e-4
+_BEST_AT_ONCE = ("judge", "reward_model")  # a call takes about as long for one group as for all
+
+OnDone = Callable[..., None]  # of an answer's place in this worker's share, its ids, and its trajectory with tools
 
 
 @dataclass(frozen=True)
@@ -56,18 +62,29 @@ class RoundScorer:
         self._decode = partial(answer_text, parts.tokenizer, stop_ids=stop_token_ids(parts.model, parts.tokenizer))
         self._completions: list[str] | None = None
         self._scores: dict[str, Scores] = {}
+        self._early: EarlyScoring[_Answer, dict[str, Scores]] | None = None
         rounds = parts.schedule.steps // self._round.steps
         self._constant = ConstantRewards(rewards, exempt, rounds, answers=self._round.rows * self._size)
         if self._context.rank == 0:
             self._constant.see_earlier(read_rows(self._context.task.folder.metrics))
 
+    def expect(self, rows: list[str], trainer_state: Any) -> OnDone | None:
+        """For a worker that is about to answer these rows. None where scoring can't overlap with generation."""
+        is_here = isinstance(self._context.scorers, InProcessPool)
+        if is_here or any(reward.use in _BEST_AT_ONCE for reward in self.rewards.values()):
+            return None
+        early = self._early = EarlyScoring(partial(self._submit, state=_state(trainer_state)), self._size, len(rows))
+        first = self._context.rank * len(rows)
+        return lambda at, ids, with_tools=None: early.add(first + at, self._answer(rows[at], ids, with_tools))
+
     def scores(
         self, completions: list[str], completion_ids: list[list[int]], row: list[str], trainer_state: Any, **more: Any
     ) -> dict[str, Scores]:
         if completions is not self._completions:
-            shares = ranks.from_all(list(map(self._answer, row, completion_ids, more.get("trajectory", repeat(None)))))
-            state = {key: getattr(trainer_state, key) for key in ("global_step", "max_steps", "epoch")}
-            scored = ranks.on_first(lambda: self._score([answer for share in shares for answer in share], state))
+            share = list(map(self._answer, row, completion_ids, more.get("trajectory", repeat(None))))
+            shares, early = zip(*ranks.from_all((share, self._early.results() if self._early else {})), strict=True)
+            answers, self._early = [answer for share in shares for answer in share], None
+            scored = ranks.on_first(lambda: self._score(answers, early, _state(trainer_state)))
             if isinstance(scored, Exception):
                 raise scored
             start = sum(map(len, shares[: self._context.rank]))
@@ -102,18 +119,24 @@ class RoundScorer:
         self.metrics |= signal_metrics(scores, weights, list(scored), self._arguments.scale_rewards, each_alone)
         return scores.flatten(0, 1)
 
-    def _score(self, answers: list[_Answer], state: dict[str, Any]) -> dict[str, Scores] | Exception:
+    def _score(self, answers: list[_Answer], early: Any, state: dict[str, Any]) -> dict[str, Scores] | Exception:
         """A failure is handed to every worker, or the others would wait for this one."""
-        groups = [_group(answers[start : start + self._size]) for start in range(0, len(answers), self._size)]
-        step = state["global_step"]
+        if failures := [each for each in early if isinstance(each, Exception)]:
+            return failures[0]
+        groups = [answers[start : start + self._size] for start in range(0, len(answers), self._size)]
+        step, known = state["global_step"], {number: one for each in early for number, one in each.items()}
         try:
-            scored = score_groups(self._context.scorers, self.rewards, self._env, groups, state).result()
-            self._keep_sample(step + 1, answers[: self._size], scored[0])
+            others = iter(self._submit([each for at, each in enumerate(groups) if at not in known], state).result())
+            scored = [known[at] if at in known else next(others) for at in range(len(groups))]
+            self._keep_sample(step + 1, groups[0], scored[0])
             probe = partial(self._probe, answers[0].row, answers[0].text, state)
             self._constant.see(step // self._round.steps + 1, scored, probe)
         except (InputError, RunError) as error:
             return error
         return {name: [score for group in scored for score in group[name]] for name in self.rewards}
+
+    def _submit(self, groups: list[list[_Answer]], state: dict[str, Any]) -> Future[list[dict[str, Scores]]]:
+        return score_groups(self._context.scorers, self.rewards, self._env, list(map(_group, groups)), state)
 
     def _probe(self, row: Row, answer: str, state: dict[str, Any], name: str) -> Finding:
         reward, good = self.rewards[name], good_answer(row, self._env, self.rewards)
@@ -136,6 +159,10 @@ class RoundScorer:
         ]
         sample = {"step": step, "prompt": group[0].row["prompt"], "answers": answers}
         append_row(self._context.task.folder.samples, sample)
+
+
+def _state(trainer_state: Any) -> dict[str, Any]:
+    return {key: getattr(trainer_state, key) for key in ("global_step", "max_steps", "epoch")}
 
 
 def _group(answers: list[_Answer]) -> tuple[Row | list[Row], list[str], list[list[int]]]:

@@ -19,7 +19,6 @@ from raytune_ft.speed.sampling.requests import Request
 from raytune_ft.tools.agent import Agent
 from raytune_ft.tools.metrics import tool_metrics
 from raytune_ft.training import ranks
-from raytune_ft.training.shared_rollouts import own_share
 from raytune_ft.training.stage import TrainerParts
 
 
@@ -30,27 +29,29 @@ class ToolRollout(RolloutFunc):
         self._parts, self._agent = parts, agent
 
     def __call__(self, _: Any, trainer: Policy) -> dict[str, Any]:
-        parts, step, size = self._parts, trainer.state.global_step, trainer.num_generations
-        scheduled = parts.prepared.train[parts.schedule.rows_of(step + 1).tolist()]["row"]
-        places = own_share(range(len(scheduled) * size), parts.context)
-        rows = [scheduled[place // size] for place in places]
-        seeds = [int(digest_of([parts.arguments.seed, step, place])[:15], 16) for place in places]
-        trajectories = self._converse(trainer, list(map(json.loads, rows)), seeds)
+        arguments, first = self._parts.arguments, self._parts.context.rank * len(trainer.rows)
+        places = range(first, first + len(trainer.rows))
+        seeds = [int(digest_of([arguments.seed, trainer.state.global_step, place])[:15], 16) for place in places]
+        trajectories = self._converse(trainer, seeds)
         batch = for_trl(trajectories)
         masks = [segment.mask for each in trajectories for segment in each.segments]
         self._measure(trainer, trajectories, list(map(len, batch["prompt_ids"])), list(map(sum, masks)))
-        if parts.arguments.mask_truncated_completions:  # TRL knows only those that end without a stop token
-            masks = [
-                [0] * len(mask) if each.outcome.cut_short else mask
-                for each, mask in zip(trajectories, masks, strict=True)
-            ]
-        return batch | {"env_mask": masks, "row": rows, "trajectory": trajectories}
+        for at, each in enumerate(trajectories):
+            if each.outcome.cut_short and arguments.mask_truncated_completions:
+                masks[at] = [0] * len(masks[at])  # TRL would know only those that end without a stop token
+        return batch | {"env_mask": masks, "trajectory": trajectories}
 
-    def _converse(self, trainer: Policy, rows: list[dict[str, Any]], seeds: list[int]) -> list[Trajectory]:
+    def _converse(self, trainer: Policy, seeds: list[int]) -> list[Trajectory]:
+        rows, score = list(map(json.loads, trainer.rows)), trainer.scorer.expect(trainer.rows, trainer.state)
+
+        def on_done(at: int, trajectory: Trajectory) -> None:
+            if score:
+                score(at, trajectory.completion_ids, trajectory)
+
         # The shapes of a pass decide how it rounds, and at their own pace they would depend on the tools' timing.
         if not torch.are_deterministic_algorithms_enabled() and (stepwise := sampler_of(trainer)):
-            return self._agent.converse(_Stepwise(*stepwise, self._parts.tokenizer), rows, seeds=seeds)
-        trajectories = self._agent.converse(lambda waiting: _in_step(trainer, waiting), rows)
+            return self._agent.converse(_Stepwise(*stepwise, self._parts.tokenizer), rows, seeds=seeds, on_done=on_done)
+        trajectories = self._agent.converse(lambda waiting: _in_step(trainer, waiting), rows, on_done=on_done)
         while _in_step(trainer, []) is not None:
             pass
         return trajectories

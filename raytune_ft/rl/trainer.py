@@ -6,9 +6,10 @@ from typing import Any
 from trl import GRPOTrainer
 
 from raytune_ft.rl.rollout_funcs import RolloutFunc
-from raytune_ft.rl.scoring import RoundScorer
+from raytune_ft.rl.scoring import OnDone, RoundScorer
 from raytune_ft.rollouts.samplers import answer_text
 from raytune_ft.rollouts.trajectory import Completion
+from raytune_ft.speed.sampling.grpo import sampler_of
 from raytune_ft.training.stage import TrainerParts
 
 
@@ -23,17 +24,25 @@ class PreparedGrpoTrainer(GRPOTrainer):
         )
         self.reward_func_names = list(scorer.rewards)
         self.round_metrics: dict[str, float] = {}
-        self._scorer, self._rollouts = scorer, rollouts
+        self.scorer, self._rollouts = scorer, rollouts
+        self.rows: list[str] = []
         # A rollout function can't return vLLM's top-k and top-p candidates, which TRL's importance ratios use.
         if not (type(rollouts) is RolloutFunc and self.use_vllm and self.vllm_generation.return_sampling_mask):
             self.rollout_func = rollouts  # as an argument, it would draw a warning that users can do nothing about
 
-    def sample(self, prompts: list[list[int]], copies: int) -> list[Completion]:
+    def sample(self, prompts: list[list[int]], copies: int, on_done: OnDone | None = None) -> list[Completion]:
         """By vLLM, the fast sampler or `generate`. vLLM is told how many `copies` of each prompt stand in a row."""
-        completions, logprobs, _ = self._generate_single_turn(prompts, None, {}, copies)
+        if on_done and (found := sampler_of(self)) and found[0].enabled:
+            completions, logprobs = found[0].generate_batch(prompts, found[1], on_done), None
+        else:
+            completions, logprobs, _ = self._generate_single_turn(prompts, None, {}, copies)
         texts = [answer_text(self.processing_class, ids, self.eos_token_ids) for ids in completions]
         cut_off = [ids[-1] not in self.eos_token_ids for ids in completions]
         return list(map(Completion, texts, prompts, map(list, completions), logprobs or [None] * len(prompts), cut_off))
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
+        self.rows = [each["row"] for each in inputs]
+        return super()._generate_and_score_completions(inputs)
 
     def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
         """They were rendered and cut once, exactly as `check` shows them."""
@@ -41,7 +50,7 @@ class PreparedGrpoTrainer(GRPOTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Every step is logged, and has one round at most. Its metrics replace any of TRL's with the same name."""
-        for metrics in (self.round_metrics, self._scorer.metrics):
+        for metrics in (self.round_metrics, self.scorer.metrics):
             self._metrics["train"].update({name: [value] for name, value in metrics.items()})
             metrics.clear()
         if self.log_completions:  # its table wants the prompts as text

@@ -27,7 +27,7 @@ _MALFORMED = "The tool call could not be parsed."
 
 User = Callable[[Trajectory], str | None]
 # A conversation yields a request for its tools and is sent the reply, or None to have its prompt answered.
-Script = Generator[Request | None, Any, None]
+Script = Generator[Request | None, Any, Any]
 
 
 def describe(tools: Sequence[ToolSpec], hosts: StatefulPool | None = None) -> Description:
@@ -68,6 +68,7 @@ class Agent:
         seeds: Sequence[int] | None = None,
         user: User | None = None,
         on_turn: Callable[[], None] = lambda: None,
+        on_done: Callable[[int, Trajectory], None] = lambda number, trajectory: None,
     ) -> list[Trajectory]:
         """One conversation for each row's `prompt`. `user` replies to a final answer, or ends it with None.
 
@@ -77,8 +78,9 @@ class Agent:
         trajectories = [Trajectory(busy=True) for _ in rows]
 
         def script(number: int, attempt: int) -> Script:
-            seed = seeds[number] if seeds else None
-            return self._script(trajectories[number], dict(rows[number]), seed, attempt, user)
+            seed = [seeds[number], attempt] if seeds else None
+            yield from self._script(trajectories[number], dict(rows[number]), seed, attempt, user)
+            on_done(number, trajectories[number])
 
         own_pace = isinstance(sampler, StepwiseSampler)
         with closing(ToolClient(self._hosts)) as client:
@@ -87,9 +89,7 @@ class Agent:
             answering = pass_by_pass(sampler) if isinstance(sampler, StepwiseSampler) else sampler
             return rollout(answering, trajectories, driver.respond)
 
-    def _script(
-        self, own: Trajectory, row: dict[str, Any], seed: int | None, attempt: int, user: User | None
-    ) -> Script:
+    def _script(self, own: Trajectory, row: dict[str, Any], seed: Any, attempt: int, user: User | None) -> Script:
         own.steps, own.conversation = [], Conversation(as_tools(row.get("tools")) or self.schemas, restarts=attempt)
         talk = own.conversation
         observation = yield Open(self._tools, row, delay=attempt)
@@ -98,17 +98,13 @@ class Agent:
         while True:
             own.outcome = Outcome()
             self._transcript.begin(own)
-            own.outcome.cut_short = yield from self._until_answered(
-                own, talk, None if seed is None else [seed, attempt]
-            )
+            own.outcome.cut_short = yield from self._until_answered(own, talk, seed)
             if not user or (said := user(own)) is None:
                 break
             talk.turns.append({"role": "user", "content": said})
         own.conversation = replace(talk, **(yield Close()))
 
-    def _until_answered(
-        self, own: Trajectory, talk: Conversation, seed: Any
-    ) -> Generator[Request | None, Any, str | None]:
+    def _until_answered(self, own: Trajectory, talk: Conversation, seed: Any) -> Script:
         """Returns the limit that ended it, if one did."""
         rounds = 0
         while True:
@@ -200,9 +196,8 @@ class _Driver:
 def _question(row: Mapping[str, Any]) -> Messages:
     """Where the row holds a finished conversation, its calls are part of the reference answer, and are left out."""
     messages = as_messages(row["prompt"])
-    is_finished = any(
-        is_turns(value) and len(value) > len(messages) for value in row.values() if isinstance(value, list)
-    )
+    conversations = [value for value in row.values() if isinstance(value, list) and is_turns(value)]
+    is_finished = any(len(each) > len(messages) for each in conversations)
     while is_finished and len(messages) > 1 and messages[-1]["role"] in ("tool", "assistant"):
         messages.pop()
     return messages

@@ -7,6 +7,8 @@ from raytune_ft.rollouts.trajectory import Completion
 from raytune_ft.tools.agent import Agent
 from raytune_ft.tools.settings import ToolSpec
 from tests.data.tokenizers_for_tests import BRIEF, letters
+from tests.jobs import write_job, write_rows
+from tests.tiny import tiny_model
 
 DESK = '''
 import asyncio, sqlite3, threading, time
@@ -95,3 +97,30 @@ def converse(tools, *turns, row=None, **options):
 
 def results(tools, *calls, **options):
     return [(each.result, each.error) for each in converse(tools, *calls, "Done", **options).calls]
+
+
+def calling_model(folder):
+    """A random model for which a whole call is one token, and which favours calls, the end of its turn and a digit."""
+    favoured = (call("more", n=1), call("more", n=2), call("less"))
+    tokenizer = letters(BRIEF, added=favoured)
+    model = tiny_model(vocab_size=len(tokenizer), eos_token_id=0, pad_token_id=0, tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data[:, 0] = 1
+    model.lm_head.weight.data[tokenizer.convert_tokens_to_ids([*favoured, "7"]), 0] = 0.9
+    model.lm_head.weight.data[tokenizer.eos_token_id, 0] = 1.05
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def agent_job(folder, model, **settings):
+    (folder / "desk.py").write_text(
+        DESK + "def brief(completion_ids):\n    return [-len(ids) / 99 for ids in completion_ids]\n"
+    )
+    rows = [{"prompt": f"Q{n}", "start": n + 1} for n in range(6)]
+    train = {"max_steps": 3, "batch_size": 8, "num_generations": 4, "max_completion_length": 200, "learning_rate": 1e-2}
+    stage = {"kind": "grpo", "tools": "desk.py:Tally", "rewards": {"brief": "desk.py:brief"}}
+    stage |= {
+        "data": write_rows(folder / "rows.jsonl", rows[:4]),
+        "validation": write_rows(folder / "held.jsonl", rows[4:]),
+    }
+    return write_job(folder, model, {"it": stage | {"train": train | {"max_tool_calling_iterations": 3}}}, **settings)
