@@ -93,9 +93,9 @@ def _rows(given: Any) -> Any:
     if isinstance(given, tuple):
         dumped = [_options("source", type(source), source.model_dump(mode="json")) for source in given]
         return digest_of(list(zip(dumped, map(content_of, given), strict=True)))
-    if isinstance(given, envs.EnvData | envs.EnvEval):
+    if isinstance(given, envs.EnvData | envs.EnvEval) and given.env:
         return digest_of(_options("episodes", type(given), given.model_dump(mode="json")) | {"env": _choice(given.env)})
-    return given
+    return given.fingerprint() if isinstance(given, envs.EnvEval) else given
 
 
 def _choice(choice: Choice) -> str:
