@@ -24,23 +24,15 @@ from raytune_ft.rl.diagnostics import RewardDiagnostics
 from raytune_ft.rl.settings import OwnStates, WholeEpisodes
 from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.records import StageResult
-from raytune_ft.training.stage import (
-    Diagnostics,
-    SelectionMetric,
-    TrainerParts,
-    Validator,
-    ValidatorParts,
-)
+from raytune_ft.training.stage import Diagnostics, SelectionMetric, TrainerParts, weighted_reward
 
 if TYPE_CHECKING:
-    from raytune_ft.evaluation.metrics import RowMetrics
     from raytune_ft.rewards.audit import Encode
     from raytune_ft.rewards.base import Row
     from raytune_ft.rl.checking import RewardChecks
     from raytune_ft.tools.service import Description
     from raytune_ft.training.schedule import Round, Schedule
 
-_PROMPTS_AT_ONCE = 64
 _LORA_RATE_WITH_TOOLS = 1e-4  # a conversation turns on a few of its tokens, so a step moves them little
 
 
@@ -79,9 +71,13 @@ class GrpoStage(ToolUse):
         for name, reward in self.rewards.items():
             if reward.needs_env and self.env is None:
                 raise error_at(("rewards", name), f"{reward.use} needs the stage's `env`")
+            if (other := self.eval_rewards.get(name)) and other.model_copy(update={"weight": reward.weight}) != reward:
+                raise error_at(("eval", "rewards", name), "the stage trains on another reward of this name; rename one")
         for name in self.may_be_constant:
             if name not in self.rewards:
                 raise error_at("may_be_constant", f"there is no reward '{name}'; {did_you_mean(name, self.rewards)}")
+        if self.tools and self.eval and self.eval.max_answer_tokens:
+            raise error_at(("eval", "max_answer_tokens"), "with tools, train.max_completion_length is the one limit")
         if self.generations < 2:
             raise error_at(("train", "num_generations"), "should be at least 2, since answers are compared")
         if not self.rewards and not self.tools:
@@ -218,7 +214,7 @@ class GrpoStage(ToolUse):
     def for_task(self, task: StageTask) -> Self:
         """Unless told, `eval` cuts off no answer that training would let through."""
         stage = super().for_task(task)
-        if self.eval is None or self.eval.max_answer_tokens or task.format == 1:
+        if self.eval is None or self.eval.env is None or self.eval.max_answer_tokens or task.format == 1:
             return stage
         room = {"max_answer_tokens": max(ANSWER_TOKENS, self.answer_tokens)}
         return stage.model_copy(update={"eval": self.eval.model_copy(update=room)})
@@ -235,21 +231,28 @@ class GrpoStage(ToolUse):
 
     @property
     def validation_metrics(self) -> tuple[str, ...]:
-        return tuple(f"rewards.{name}" for name in self.rewards)
+        return ()
+
+    @property
+    def held_out_rewards(self) -> dict[str, RewardSpec]:
+        return self.rewards | self.eval_rewards
+
+    @property
+    def reward_env(self) -> EnvSpec | None:
+        return self.env or super().reward_env
+
+    @property
+    def answer_limit(self) -> int:
+        """Beside an environment, `eval.max_answer_tokens` is for its episodes."""
+        return (None if self.episode_eval else super().answer_limit) or self.answer_tokens
 
     def selection_metric(self, metrics: Mapping[str, Any]) -> SelectionMetric | None:
-        if self.eval:
+        if self.episode_eval or any(reward.weight for reward in self.eval_rewards.values()):
             return super().selection_metric(metrics)
-        means = [(reward.weight, metrics.get(f"eval.rewards.{name}")) for name, reward in self.rewards.items()]
-        weighted = [weight * mean for weight, mean in means if mean is not None]
-        return SelectionMetric("reward", sum(weighted)) if weighted else None
+        return weighted_reward(self.rewards, metrics)
 
     def diagnostics(self, schedule: Schedule) -> Diagnostics:
         return RewardDiagnostics(rounds=schedule.steps // schedule.round.steps)
-
-    def metric_fingerprint(self, metric: str, seed: int) -> Any:
-        reward = self.rewards.get(metric.removeprefix("rewards."))
-        return [super().metric_fingerprint(metric, seed), self.env, reward and reward.model_dump(exclude={"weight"})]
 
     def env_rows(self, data: EnvData, context: StageContext, held_out: bool) -> list[dict[str, Any]]:
         return self._env_rows(context.simulators, data, context.task.seed, held_out)
@@ -290,29 +293,6 @@ class GrpoStage(ToolUse):
         elif self.env and self.whole_episodes:
             rollouts = EpisodeRollout(parts, self.env, rendering, self.whole_episodes)
         return PreparedGrpoTrainer(parts, RoundScorer(parts, self.rewards, self.env, self.may_be_constant), rollouts)
-
-    def validator(self, parts: ValidatorParts) -> Validator:
-        from raytune_ft.rewards.service import score_groups
-        from raytune_ft.rollouts.loop import answer
-        from raytune_ft.rollouts.samplers import ModelSampler
-
-        def rewards_of_greedy_answers(model: Any) -> list[RowMetrics]:
-            sampler = ModelSampler(model, parts.tokenizer, self.answer_tokens, fast=parts.fast)
-            scoring = []
-            for some in parts.rows.iter(batch_size=_PROMPTS_AT_ONCE):
-                parts.on_batch()
-                groups = [
-                    (json.loads(row), each.answers, [each.steps[0].completion.ids])
-                    for row, each in zip(some["row"], answer(sampler, some["prompt_ids"]), strict=True)
-                ]
-                scoring.append(score_groups(parts.scorers, self.rewards, self.env, groups))
-            return [
-                {f"rewards.{name}": (score, 1) for name, [score] in group.items() if score is not None}
-                for pending in scoring
-                for group in pending.result()
-            ]
-
-        return rewards_of_greedy_answers
 
     def _sampled_together(self, workers: int) -> int:
         """TRL counts steps_per_generation in micro-batches. Beside `batch_size` it counts whole batches."""

@@ -82,6 +82,10 @@ class ToolUse(Algorithm):
         """The most that may follow a prompt, tool results included."""
         return (self.eval and self.eval.max_answer_tokens) or 512
 
+    @property
+    def answer_limit(self) -> int | None:
+        return self.answer_tokens if self.tools else super().answer_limit
+
     def _described(self, description: Description) -> Self:
         """Every prompt lists the schemas, and the model's origin keeps them for whoever prompts it later."""
         return self.model_copy(update={"template_options": self.template_options | {"tools": description.schemas}})
