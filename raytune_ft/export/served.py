@@ -1,8 +1,10 @@
 """Answers and held-out metrics from a GGUF file, computed by llama.cpp."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from raytune_ft.data.turns import PLAIN_TEMPLATE
 from raytune_ft.evaluation.metrics import RowMetrics, means
 from raytune_ft.export.gguf.server import LlamaServer, has_chat_template, serve
 from raytune_ft.models.identity import context_length
-from raytune_ft.rollouts.trajectory import Trajectory
+from raytune_ft.rollouts.trajectory import Completion, Trajectory, as_messages
+from raytune_ft.speed.sampling.options import Options
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
 
@@ -25,27 +28,49 @@ _CONTEXT = 16384
 class GgufSampler:
     """It prompts with the file's own tokenizer and chat template, as the file's users will."""
 
-    def __init__(self, server: LlamaServer, wraps_text: bool, max_new_tokens: int) -> None:
-        self._server, self._wraps_text, self._max_new_tokens = server, wraps_text, max_new_tokens
+    def __init__(self, server: LlamaServer, wraps_text: bool, options: Options) -> None:
+        self.server, self._wraps_text, self.options = server, wraps_text, options
+        self._seeds = count()
 
-    def __call__(self, waiting: Sequence[Trajectory]) -> list[str]:
-        return map_at_once(self._answer, [each.prompt for each in waiting], _SLOTS, finish_started=False)
+    def __call__(self, waiting: Sequence[Trajectory]) -> list[Completion]:
+        return map_at_once(self._answer, list(zip(waiting, self._seeds, strict=False)), _SLOTS, finish_started=False)
 
-    def _answer(self, prompt: Any) -> str:
+    def encode(self, prompt: Any) -> list[int]:
+        """Text, messages, or ids that stay as they are."""
+        if isinstance(prompt, list) and not as_messages(prompt):
+            return prompt
         if isinstance(prompt, str) and self._wraps_text:
-            prompt = [{"role": "user", "content": prompt}]
-        text = prompt if isinstance(prompt, str) else self._server.render(prompt)
-        return self._server.answer(text, self._max_new_tokens)
+            prompt = as_messages(prompt)
+        return self.server.tokenize(prompt if isinstance(prompt, str) else self.server.render(prompt), as_prompt=True)
+
+    def _answer(self, seeded: tuple[Trajectory, int]) -> Completion:
+        trajectory, seed = seeded
+        options = replace(self.options, max_new_tokens=trajectory.room or self.options.max_new_tokens)
+        return self.server.answer(self.encode(trajectory.prompt), options, seed)
 
 
 @contextmanager
-def gguf_sampler(file: Path, max_new_tokens: int, llama_cpp: Path | None = None) -> Iterator[GgufSampler]:
+def gguf_sampler(
+    file: Path,
+    max_new_tokens: int,
+    llama_cpp: Path | None = None,
+    while_waiting: Callable[[], None] = lambda: None,
+    temperature: float = 0.0,
+) -> Iterator[GgufSampler]:
     own_template = has_chat_template(file)
     # An export's template writes whatever the model was trained on, bare text too.
     chat = "auto" if "prompting" in read_origin(file.with_name("merged")) else training_rendering(file).chat
     template = None if own_template else PLAIN_TEMPLATE
-    with serve(file, llama_cpp, context=_CONTEXT, slots=_SLOTS, threads=_threads(), template=template) as server:
-        yield GgufSampler(server, own_template if chat == "auto" else chat, max_new_tokens)
+    with serve(
+        file,
+        llama_cpp,
+        context=_CONTEXT,
+        slots=_SLOTS,
+        threads=_threads(),
+        template=template,
+        while_waiting=while_waiting,
+    ) as server:
+        yield GgufSampler(server, own_template if chat == "auto" else chat, Options(max_new_tokens, temperature))
 
 
 def training_rendering(file: Path) -> Rendering:

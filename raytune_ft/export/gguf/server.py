@@ -4,8 +4,10 @@ import json
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,14 @@ import httpx
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.export.gguf.tools import Running, require_tool, running
+from raytune_ft.rollouts.trajectory import Completion
+from raytune_ft.speed.sampling.options import Options
 
 _PATIENCE_SECONDS = 1800  # a large model on a CPU is this slow to load, or to read a long prompt
 _FORCE = 1e4
 _METADATA_BYTES = 64 << 20
+# A proxy must not get the key or the prompts, and plain HTTP needs no certificates loaded.
+_LOCAL: dict[str, Any] = {"trust_env": False, "verify": False}
 
 
 class RefusedError(RunError):
@@ -35,19 +41,45 @@ class LlamaServer:
     def render(self, messages: Sequence[dict[str, Any]]) -> str:
         return self._ask("apply-template", messages=messages)["prompt"]
 
-    def answer(self, prompt: str, max_new_tokens: int) -> str:
-        """Greedy."""
+    @cached_property
+    def context(self) -> int:
+        """The most tokens of a prompt and its answer."""
+        return self._read("props", self._client.get("props"))["default_generation_settings"]["n_ctx"]
+
+    def answer(self, prompt: list[int], options: Options, seed: int) -> Completion:
+        """It ends with the context at the latest."""
+        if (room := min(options.max_new_tokens, self.context - len(prompt))) < 1:
+            return Completion("", prompt, cut_off=True)
         try:
-            reply = self._complete(prompt, max_new_tokens)
+            reply = self._ask("completion", **_request(prompt, replace(options, max_new_tokens=room), seed))
         except RefusedError as error:
-            # An answer that is not valid UTF-8 comes back only inside an error, with its bad bytes replaced.
-            _, unparsed, answer = str(error).partition("Failed to parse input at pos 0: ")
-            if unparsed:
-                return answer
-            raise
-        if reply.get("truncated"):
-            raise RefusedError("the prompt and its answer don't fit in the model's context")
-        return reply["content"]
+            return Completion(_answer_in(error), prompt)
+        return Completion(reply["content"], prompt, reply["tokens"], cut_off=reply["stop_type"] == "limit")
+
+    async def parts(
+        self, prompt: list[int], options: Options, seed: int, stream: bool
+    ) -> AsyncIterator[dict[str, Any]]:
+        """The events of /completion, or without `stream` its one reply. Closing it stops the server's work."""
+        own, body = self._client, _request(prompt, options, seed) | {"stream": stream}
+        client = httpx.AsyncClient(base_url=own.base_url, headers=own.headers, timeout=own.timeout, **_LOCAL)
+        with self._alive():
+            async with client, client.stream("POST", "completion", content=json.dumps(body)) as reply:
+                if not (reply.is_success and stream):
+                    await reply.aread()
+                    try:
+                        yield self._read("completion", reply)
+                    except RefusedError as error:
+                        yield {"content": _answer_in(error)}
+                    return
+                # Not by lines, which httpx would also end at the separators that JSON leaves unescaped.
+                unread = b""
+                async for received in reply.aiter_bytes():
+                    *events, unread = (unread + received).split(b"\n\n")
+                    for event in (json.loads(each.removeprefix(b"data:")) for each in events):
+                        if "error" in event:
+                            _answer_in(RefusedError(f"llama-server failed: {event['error']['message']}"))
+                            return
+                        yield event
 
     def stops_at(self, token: int, after: Sequence[int]) -> bool:
         return self._complete(after, 2, logit_bias=[[token, _FORCE]])["stop_type"] == "eos"
@@ -77,16 +109,45 @@ class LlamaServer:
         return self._ask("completion", prompt=prompt, n_predict=max_new_tokens, **greedy, **options)
 
     def _ask(self, route: str, **body: Any) -> dict[str, Any]:
+        with self._alive():  # in ASCII, so that any text can be sent
+            return self._read(route, self._client.post(route, content=json.dumps(body)))
+
+    @contextmanager
+    def _alive(self) -> Iterator[None]:
         try:
-            reply = self._client.post(route, content=json.dumps(body))  # in ASCII, so that any text can be sent
+            yield
         except httpx.TransportError as error:
             raise RunError(f"llama-server stopped answering ({error}):\n{self._program.last_words()}") from error
+
+    def _read(self, route: str, reply: httpx.Response) -> dict[str, Any]:
         if reply.is_success:
             return reply.json()
         cause = reply.text
         with suppress(ValueError, KeyError, TypeError):
             cause = json.loads(cause)["error"]["message"]
         raise RefusedError(f"llama-server refused /{route}: {cause}")
+
+
+def _request(prompt: list[int], options: Options, seed: int) -> dict[str, Any]:
+    return {
+        "prompt": prompt,
+        "n_predict": options.max_new_tokens,
+        "return_tokens": True,
+        "seed": seed % (2**32 - 1),  # that last value means a random one
+        "samplers": ["temperature", "top_k", "top_p", "min_p"],  # in the order of Transformers
+        "temperature": options.temperature,
+        "top_k": options.top_k,
+        "top_p": options.top_p,
+        "min_p": options.min_p or 0,
+    }
+
+
+def _answer_in(error: RefusedError) -> str:
+    """An answer that is not valid UTF-8 comes back only inside an error, with its bad bytes replaced."""
+    _, unparsed, answer = str(error).partition("Failed to parse input at pos 0: ")
+    if not unparsed:
+        raise error
+    return answer
 
 
 @contextmanager
@@ -116,7 +177,7 @@ def serve(
         base_url=f"http://127.0.0.1:{port}",
         headers={"Content-Type": "application/json", "Authorization": f"Bearer {key}", "Connection": "close"},
         timeout=_PATIENCE_SECONDS,
-        trust_env=False,  # a proxy must not get the key or the prompts
+        **_LOCAL,
     )
     with client, running(command, LLAMA_API_KEY=key) as run:
         deadline = time.monotonic() + _PATIENCE_SECONDS
