@@ -15,7 +15,7 @@ Keys = tuple[str, ...]
 Change = Callable[[Any, Keys], Any]
 REFERENCE = re.compile(r"(?<!\$)\$\{env:([^{}\s]+)\}")
 _REFERENCE_OR_ESCAPE = re.compile(rf"\$(\$\{{env:)|{REFERENCE.pattern}")
-_HANDED_ON = ("url", "api_key", "arguments")  # the options that a built-in hands to a server or to the user's code
+_HANDED_ON = ("url", "mcp", "api_key", "arguments")  # what a built-in hands to a server or to the user's code
 _NUMBER = "_AS_NUMBER"  # ends the name of a variable that took over a literal such as `password: 1234`
 
 
@@ -108,7 +108,7 @@ def _leads_to_option(value: Any, keys: Keys) -> bool:
             value = {"use": value}
         if not isinstance(value, dict):
             return False
-        use = value.get("use", value.get("kind"))
+        use = value.get("use", value.get("kind", "mcp" if "mcp" in value else None))
         is_for_user = isinstance(use, str) and (key in _HANDED_ON or is_users(use))
         if is_for_user and key not in ("use", "kind", "from"):
             return True

@@ -22,6 +22,7 @@ from raytune_ft.rewards.length import Length
 from raytune_ft.rewards.regex_match import RegexMatch
 from raytune_ft.rewards.reward_model import RewardModel
 from raytune_ft.rewards.text_overlap import Chrf, Rouge, TokenF1
+from raytune_ft.rewards.tool_reward import ToolReward
 
 BUILT_IN: dict[str, type[Reward]] = {
     "action_format": ActionFormat,
@@ -39,6 +40,7 @@ BUILT_IN: dict[str, type[Reward]] = {
     "length": Length,
     "regex": RegexMatch,
     "reward_model": RewardModel,
+    "tool_reward": ToolReward,
 }
 REWARDS = Registry("rewards", BUILT_IN)
 
