@@ -30,14 +30,9 @@ class SftStage(ToolUse):
         )
 
     def validator(self, parts: ValidatorParts) -> Validator:
-        from raytune_ft.evaluation.likelihood import summed_logprobs
+        from raytune_ft.evaluation.likelihood import token_losses
 
         def loss_per_token(model: Any) -> list[RowMetrics]:
-            metrics: list[RowMetrics] = []
-            for some in parts.rows.iter(batch_size=512):
-                rows = list(zip(some["input_ids"], some.get("labels", some["input_ids"]), strict=True))
-                sums = summed_logprobs(model, rows, parts.micro_tokens, parts.on_batch)
-                metrics += [{"loss": (-total, count)} for total, count in sums]
-            return metrics
+            return [{"loss": loss} for loss in token_losses(model, parts.rows, parts.micro_tokens, parts.on_batch)]
 
         return loss_per_token

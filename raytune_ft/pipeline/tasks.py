@@ -64,6 +64,8 @@ def plan_tasks(job: Job, store: RunStore, formats: Mapping[str, int] | None = No
             else stage.data_fingerprints(),
             plug_ins=plugins.Parcel.of(value for value in nested_values(stage) if isinstance(value, str)),
         )
+        if parent and stage.kind == "export":  # it is scored by its parent's rewards
+            tasks[name] = replace(tasks[name], plug_ins=parent.plug_ins)
         tasks[name] = continued(tasks[name], stage, store)
         if isinstance(stage, TrainingStage) and (lost := _lost_best(stage, tasks[name])):
             raise InputError(

@@ -23,6 +23,7 @@ from raytune_ft.models.tokenizers import load_config, load_tokenizer
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.arguments import build_arguments, require_packages
 from raytune_ft.training.data import prepared_rows, schedule_of
+from raytune_ft.training.held_out import check_held_out
 from raytune_ft.training.idle_settings import IdleSetting, idle_settings
 from raytune_ft.training.memory import memory_report, memory_warnings
 from raytune_ft.training.schedule import Schedule
@@ -37,8 +38,8 @@ def check_training(
     idle = _refuse_idle(chain(idle_settings(stage), _idle_here(stage, context)), context)
     require_packages(stage)
     tracker_warnings = check_trackers(stage, will_run=context.will_run)
-    if stage.eval:
-        describe(stage.eval.env)
+    if stage.episode_eval:
+        describe(stage.episode_eval.env)
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
     warnings = _check_model(stage, context, model)
     if awaited := stages_named_in([stage.data, stage.validation]):
@@ -49,6 +50,7 @@ def check_training(
     idle += _refuse_idle(_idle_template(stage, tokenizer, prepared.train), context)
     schedule = schedule_of(stage, prepared, tokenizer, context)
     _check_arguments(stage, schedule, context)
+    warnings += check_held_out(stage, prepared, schedule, tokenizer, context)
     report = prepared.report.to_json()
     memory = memory_report(stage, schedule, model, context)
     warnings += memory_warnings(stage, schedule, context, memory)

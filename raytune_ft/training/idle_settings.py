@@ -180,7 +180,7 @@ def _of_the_loop(stage: TrainingStage, asked: dict[str, Any]) -> Iterator[tuple[
 
 
 def _of_the_stage(stage: TrainingStage) -> Iterator[tuple[str, str]]:
-    is_scored = stage.validation is not None or stage.eval is not None
+    is_scored = stage.validation is not None or stage.episode_eval is not None
     if stage.keep_best and not type(stage).model_fields["keep_best"].default and not is_scored:
         yield "keep_best", "nothing is held out to choose by; give the stage `validation: 0.1`"
     if stage.template and stage.data_kind in ("cpt", "preference"):
