@@ -5,12 +5,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from raytune_ft.evaluation.answers import ScoredAnswer
 from raytune_ft.report.run import StageReport
 
 _LONGEST = 2400
 _PROMPT_LINES, _PROMPT_CHARACTERS = 12, 700
 _WORTH_FOLDING = 200
 _ANSWERS_OF_A_GROUP = 4
+_SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Answer:
     label: str
     text: str
     cut: bool = False
+    scores: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Example:
 
 
 def before_and_after(stage: StageReport) -> list[Example]:
+    if before := stage.scored.get("before"):
+        after, count = stage.scored.get("after"), min(_SAMPLES, len(before))
+        places = [at * len(before) // count for at in range(count)]
+        return [side_by_side(before[at], after[at] if after else None) for at in places]
     kept = stage.answers
     labels = {"before": "Before", "after": "After", "expected": "In the data"}
     return [
@@ -51,12 +58,34 @@ def before_and_after(stage: StageReport) -> list[Example]:
     ]
 
 
+def side_by_side(before: ScoredAnswer, after: ScoredAnswer | None) -> Example:
+    answers = [
+        Answer(label, _bounded(_as_text(each.messages or each.answer)), each.cut_off, _scored(each.rewards))
+        for label, each in (("Before", before), ("After", after))
+        if each
+    ]
+    if before.reference is not None:
+        answers.append(Answer("In the data", _bounded(before.reference)))
+    return Example(before.where, _question_last(before.prompt), answers)
+
+
+def _question_last(prompt: Any) -> Prompt:
+    """Earlier messages, such as the system prompt, are folded away."""
+    if isinstance(prompt, str):
+        return _folded(prompt)
+    question = _folded(_as_text(prompt[-1].get("content")))
+    return Prompt(_bounded(f"{_as_text(prompt[:-1])}\n\n{question.start}".strip()), question.end)
+
+
 def sampled_groups(stage: StageReport) -> list[Example]:
     """Of each group's distinct answers the best and the worst, since it is their difference that teaches."""
     examples = []
     for group in stage.groups:
         best_first = sorted(group["answers"], key=lambda answer: -_weighted(answer["rewards"], stage.reward_weights))
-        ranked = list(Counter((_scored(answer["rewards"]), answer["completion"]) for answer in best_first).items())
+        texts = [
+            (_scored(each["rewards"]), _as_text(each.get("messages") or each["completion"])) for each in best_first
+        ]
+        ranked = list(Counter(texts).items())
         shown = ranked if len(ranked) <= _ANSWERS_OF_A_GROUP else [*ranked[: _ANSWERS_OF_A_GROUP - 1], ranked[-1]]
         answers = [
             Answer(f"{scores} ({times} times)" if times > 1 else scores, _bounded(text))
@@ -77,8 +106,14 @@ def _scored(rewards: dict[str, float | None]) -> str:
 
 def _as_text(prompt: Any) -> str:
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
-        return "\n\n".join(f"{message.get('role')}:\n{_as_text(message.get('content'))}" for message in prompt)
+        return "\n\n".join(map(_message_text, prompt))
     return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    calls = [f"→ {function.get('name')}({_as_text(function.get('arguments'))})" for function in functions]
+    return "\n".join(filter(None, [f"{message.get('role')}:", _as_text(message.get("content") or ""), *calls]))
 
 
 def _folded(prompt: str) -> Prompt:

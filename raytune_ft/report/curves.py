@@ -1,5 +1,6 @@
 """A stage's training curves, each with a line on how to read it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ class _Plan:
 
 
 _LOSS = _Plan("Loss", "Lower is better.", {"training": "loss", "held out": "eval.loss"}, may_be_log=True)
+_RETAINED = _Plan("Loss on the retained rows", "A rise means forgetting.", {"held out": "eval.retain.loss"})
 _SUPERVISED = (
     _LOSS,
     _Plan(
@@ -61,7 +63,8 @@ def stage_charts(stage: StageReport) -> tuple[list[Chart], list[Chart]]:
     """Those that say whether it learned, and those that say how it ran."""
     if not stage.log:
         return [], []
-    main = [*_episodes(stage), *([*_rewards(stage), *_POLICY] if stage.kind == "grpo" else _SUPERVISED)]
+    own = [*_rewards(stage), *_tools(stage), *_POLICY] if stage.kind == "grpo" else [*_SUPERVISED, *_tools(stage)]
+    main = [*_episodes(stage), *_task_scores(stage), *own, _RETAINED]
     learning = _drawn(stage, main)
     charts, shown = learning + _drawn(stage, list(_DETAILS)), max(len(learning), _FULL_ROW)
     return charts[:shown], charts[shown:]
@@ -73,6 +76,24 @@ def _episodes(stage: StageReport) -> Iterator[_Plan]:
     lines = {"all tasks": "eval.score"} | (tasks if 1 < len(tasks) < len(SERIES_COLOURS) else {})
     yield _Plan("Held-out episode score", "On worlds that training never sees.", lines)
     yield _Plan("Training episode score", "The model's own episodes, with sampled answers.", {"": "episodes/score"})
+
+
+def _task_scores(stage: StageReport) -> Iterator[_Plan]:
+    for name in stage.eval_rewards:
+        if name not in stage.reward_weights:  # which is drawn beside its training curve
+            found, lines = stage.record.task_scores.get(name), {"held out": f"eval.rewards.{name}"}
+            yield _Plan(f"Task score: {name}", "Of greedy answers.", lines, shares=bool(found and found.pass_fail))
+
+
+def _tools(stage: StageReport) -> Iterator[_Plan]:
+    def both(name: str) -> dict[str, str]:
+        return {"training": f"tools/{name}", "held out": f"eval.tools/{name}"}
+
+    yield _Plan("Tool calls", "In each conversation.", both("call_frequency"))
+    yield _Plan("Turns", "The model's own, in each conversation.", both("turns"))
+    yield _Plan("Failed calls", "Malformed, unknown, raising or timed out.", both("failure_frequency"), shares=True)
+    logged = (re.fullmatch(r"(?:eval\.)?tools/(.+)/failure_frequency", name) for name in stage.held_out | stage.log)
+    yield _Plan("Failed calls of each tool", "", {found[1]: found[0] for found in logged if found}, shares=True)
 
 
 def _rewards(stage: StageReport) -> Iterator[_Plan]:

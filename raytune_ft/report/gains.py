@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from raytune_ft.evaluation.metrics import interval
 from raytune_ft.pipeline.sweep.plan import is_maximized
 from raytune_ft.report.run import Run, StageReport
-from raytune_ft.report.words import counted, metric_name, number
-from raytune_ft.stage.records import EpisodeEvaluation
+from raytune_ft.report.words import counted, metric_name, number, task_gain, task_score
+from raytune_ft.stage.records import EpisodeEvaluation, RewardComparison
 
 _LEADING = ("eval.score", "eval.reward", "eval.accuracy", "eval.loss", "eval.arrived", "eval.valid")
+_NEITHER_GOOD_NOR_BAD = ("eval.cut_off_share", "eval.tools/")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Gain:
     after: float
     step: int = 0
     span: tuple[float, float] | None = None  # the change's 95% interval, where each episode's score is known
+    rows: RewardComparison | None = None  # or each row's
 
     @property
     def name(self) -> str:
@@ -28,17 +30,25 @@ class Gain:
     def trend(self) -> str:
         if math.isclose(self.before, self.after, rel_tol=1e-6, abs_tol=1e-9):
             return "unchanged"
-        if self.span and self.span[0] <= 0 <= self.span[1]:
+        if (self.span and self.span[0] <= 0 <= self.span[1]) or (self.rows and self.rows.verdict == "unclear"):
             return "unclear"
         return "better" if (self.after > self.before) == is_maximized(self.metric) else "worse"
 
     def text(self, value: float) -> str:
+        if self.rows:
+            return task_score(value, self.rows.pass_fail)
         return number(self.metric, round(value) if self.metric == "eval.arrived" else value)
 
     @property
     def change(self) -> str:
         amount = self.text(abs(self.after - self.before)).replace("%", " points")
         return "0" if self.trend == "unchanged" else f"{'+' if self.after > self.before else '−'}{amount}"
+
+    @property
+    def interval(self) -> str | None:
+        if self.rows and self.rows.interval:
+            return " to ".join(task_gain(end, self.rows.pass_fail) for end in self.rows.interval)
+        return self.span and " to ".join(f"{end:+.3f}" for end in self.span)
 
     @property
     def movement(self) -> str:
@@ -50,13 +60,23 @@ class Gain:
 
 def stage_gains(stage: StageReport) -> list[Gain]:
     """From step 0 to the newest evaluation, the most telling metric first."""
+    compared = {f"eval.rewards.{name}": found for name, found in stage.record.task_scores.items()}
     gains = [
-        Gain(metric, float(values[0]), float(values[-1]), int(steps[-1]), _score_span(stage, metric))
+        Gain(
+            metric,
+            float(values[0]),
+            float(values[-1]),
+            int(steps[-1]),
+            _score_span(stage, metric),
+            compared.get(metric),
+        )
         for metric, (steps, values) in stage.held_out.items()
-        if len(steps) > 1 and steps[0] == 0
+        if len(steps) > 1 and steps[0] == 0 and not metric.startswith(_NEITHER_GOOD_NOR_BAD)
     ]
 
     def place(gain: Gain) -> tuple[int, float]:
+        if asked_for := stage.eval_rewards.get(gain.metric.removeprefix("eval.rewards.")):
+            return -1, -abs(asked_for.get("weight", 1))
         if gain.metric.startswith("eval.rewards."):
             return len(_LEADING), -abs(stage.reward_weights.get(gain.metric.removeprefix("eval.rewards."), 0))
         return _LEADING.index(gain.metric) if gain.metric in _LEADING else len(_LEADING) + 1, 0
@@ -78,6 +98,10 @@ def is_episodic(metric: str) -> bool:
 
 
 def measured_on(stage: StageReport, metric: str) -> str:
+    if metric.startswith("eval.rewards.") and (answers := stage.scored.get("before")):
+        return counted(len(answers), "held-out row")
+    if metric == "eval.retain.loss":
+        return "the retained rows"
     if not is_episodic(metric):
         return counted(stage.held_out_rows, "held-out row") if stage.held_out_rows else "held-out rows"
     episodes = stage.record.episodes

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from raytune_ft.core.files import write_atomically
-from raytune_ft.report import answers, curves, drawing, episodes, gains, summary, trials, words
+from raytune_ft.report import answers, curves, drawing, episodes, gains, summary, task_scores, trials, words
 from raytune_ft.report.run import Run, StageReport, read_run
 
 
@@ -40,14 +40,16 @@ def _contents(run: Run) -> dict[str, Any]:
         "paths": trials.swept_paths(run.sweep),
         "charts": [*trials.setting_charts(run.sweep), *trials.trial_curves(run, run.sweep)],
     }
+    boards = task_scores.scoreboards(run)
     return {
         "run": run,
+        "boards": boards,
         "words": words,
         "palette": drawing.PALETTE,
         "most_exact_points": curves.MOST_EXACT_POINTS,
         "written": datetime.now(UTC),
         "standing": summary.standing(run),
-        "outcome": summary.outcome(run),
+        "outcome": summary.outcome(run, boards),
         "notices": summary.notices(run),  # after all else, which may find damaged files
         "stages": stages,
         "sweep": sweep,

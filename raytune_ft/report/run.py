@@ -12,6 +12,7 @@ from raytune_ft.config.document import Document
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json
 from raytune_ft.core.masking import masked
+from raytune_ft.evaluation.answers import ScoredAnswer, read_answers
 from raytune_ft.pipeline.status import StageStatus, sweep_status
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.ledger import Ledger
@@ -36,6 +37,8 @@ class StageReport:
     held_out_rows: int | None
     answers: dict[str, Any]
     groups: list[dict[str, Any]]  # GRPO's first and latest sampled answers
+    scored: dict[str, list[ScoredAnswer]]  # its answers to the validation rows, "before" and "after"
+    answer_file: str
 
     def last(self, name: str) -> Any:
         """Its newest metric of that name."""
@@ -51,6 +54,23 @@ class StageReport:
     def peak_memory(self) -> float | None:
         """Over all attempts: the logged peak starts again after a resume."""
         return float(self.log["memory_gb"].values.max()) if "memory_gb" in self.log else self.last("memory_gb")
+
+    @property
+    def eval_rewards(self) -> dict[str, Any]:
+        evaluated = self.settings.get("eval")  # a user's stage may have anything there
+        return evaluated.get("rewards", {}) if isinstance(evaluated, dict) else {}
+
+    @property
+    def held_out_rewards(self) -> dict[str, Any]:
+        return (self.settings.get("rewards", {}) if self.kind == "grpo" else {}) | self.eval_rewards
+
+    @property
+    def ranked_rewards(self) -> list[str]:
+        """Of those that scored its answers, `eval.rewards` come first, and then the weightier."""
+        known, names = self.held_out_rewards, next(iter(self.scored.values()))[0].rewards if self.scored else ()
+        return sorted(
+            names, key=lambda name: (name not in self.eval_rewards, -abs(known.get(name, {}).get("weight", 1)))
+        )
 
     @property
     def reward_weights(self) -> dict[str, float]:
@@ -103,6 +123,7 @@ def _read_stage(
     state = "done" if result else record.state
     places = read_json(folder.path / "result.json")["files"] if result else {}
     rows = run.unless_damaged(read_json, folder.row_metrics(record.steps)) if result else None
+    answer_files = {"before": folder.answers("before")} | ({"after": folder.answers("after")} if result else {})
     stage = StageReport(
         name=name,
         kind=planned["kind"].rpartition(":")[2],
@@ -113,9 +134,13 @@ def _read_stage(
         files={what: os.path.relpath(folder.path / place, run.folder) for what, place in places.items()},
         log=run.unless_damaged(read_series, folder.metrics) or {},
         held_out=run.unless_damaged(read_series, folder.evaluations) or {},
-        held_out_rows=len(rows) if rows else None,
+        held_out_rows=sum(row.keys() != {"retain.loss"} for row in rows) if rows else None,
         answers=run.unless_damaged(read_json, folder.path / "answers.json") or {},
         groups=run.unless_damaged(first_and_last, folder.samples) or [],
+        scored={
+            when: found for when, file in answer_files.items() if (found := run.unless_damaged(read_answers, file))
+        },
+        answer_file=os.path.relpath(folder.answers("after"), run.folder),
     )
     _add_weighted_reward(stage)
     return stage

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from raytune_ft.report.gains import episode_gain, leading_gain, measured_on
 from raytune_ft.report.run import Run, StageReport
-from raytune_ft.report.words import counted, metric_name, number, spoken_duration
+from raytune_ft.report.task_scores import Scoreboard
+from raytune_ft.report.words import counted, metric_name, number, spoken_duration, task_score, verdict_sentence
 
 _GO_ON = "Run the same command to go on."
 _OVERFIT = 1.05  # of the lowest held-out loss
@@ -65,9 +66,13 @@ def _how_far(stage: StageReport) -> str:
     return f"Stage {stage.name} was running{where} when this page was written{left}."
 
 
-def outcome(run: Run) -> tuple[str, str] | None:
+def outcome(run: Run, boards: list[Scoreboard]) -> tuple[str, str] | None:
     """What the run gained, in a headline and a line that qualifies it."""
-    if overall := episode_gain(run):
+    overall = episode_gain(run)
+    for board in reversed(boards):
+        if board.trained.stage.eval_rewards or (board.gain.pass_fail and not overall):
+            return _task_outcome(board)
+    if overall:
         gain, first, last = overall
         headline = f"The held-out episode score {gain.movement}{', which could be chance' * (gain.trend == 'unclear')}."
         start = "the base model" if first.parent == "model" else f"the start of stage {first.name}"
@@ -90,6 +95,18 @@ def outcome(run: Run) -> tuple[str, str] | None:
         detail = "Give a stage `validation: 0.1` or `eval:`, and it is scored before and after on what it never saw."
         return "Nothing was held out, so it is unknown whether the model got better.", detail
     return None
+
+
+def _task_outcome(board: Scoreboard) -> tuple[str, str]:
+    gain, start = (
+        board.gain,
+        board.first.label.replace("after", "the end of stage", 1).replace("base model", "the base model"),
+    )
+    before, after = (task_score(value, gain.pass_fail) for value in (gain.a, gain.b))
+    exported = [f", {cell.text} in the {one.label}" for one in board.exports if (cell := board.cell(one, board.lead))]
+    detail = f"From {start} to the end of stage {board.trained.stage.name}. {verdict_sentence(gain)}"
+    changed = f" Training mended {counted(gain.mended, 'row')} and broke {gain.broken:,}." if gain.pass_fail else ""
+    return f"Held-out score “{board.lead}”: {before} before, {after} after{''.join(exported)}.", detail + changed
 
 
 def notices(run: Run) -> list[Notice]:
@@ -119,6 +136,14 @@ def _of_stage(stage: StageReport) -> Iterator[str]:
                 f"the held-out loss was lowest at step {step:,} ({low:.3f}) and has risen since ({last:.3f}), a sign "
                 "of overfitting. Train for fewer steps, or on more data"
             )
+    if (retained := stage.held_out.get("eval.retain.loss")) and retained.values[-1] > retained.values[0] * _OVERFIT:
+        yield (
+            f"the loss on the retained rows rose from {retained.values[0]:.3f} to {retained.values[-1]:.3f}, a sign of "
+            "forgetting. Lower the learning rate, or mix such rows into the data"
+        )
+    for name, found in record.task_scores.items() if stage.kind == "export" else ():
+        if found.verdict == "worse":
+            yield f"the exported file scores lower on “{name}” than the trained model. {verdict_sentence(found)}"
     if (best := record.best) and stage.files.get("best_model") not in (None, stage.files.get("model")):
         yield (
             f"the model was at its best at step {best.step:,} ({metric_name(best.metric)} "
