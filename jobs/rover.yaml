@@ -5,27 +5,26 @@ lora: {r: 16, alpha: 32}
 seed: 42
 
 stages:
-  warmup:
+  warmup: # teaches the three answers, from a driver who mostly goes straight on
     kind: sft
-    data: {env: rover, episodes: 60}
-    train: {learning_rate: 1e-3, max_steps: 24, batch_size: 8, micro_tokens: 1500}
-    eval: {env: rover, episodes: 2}
+    data: {env: &rover {use: rover, answers: words}, episodes: 30, driver: timid}
+    train: {learning_rate: 5e-4, max_steps: 10, batch_size: 12}
+    eval: &held_out {env: *rover, episodes: 5, patience: 10, max_steps: 40, max_answer_tokens: 4}
 
-  drive:
+  drive: # teaches which way to turn, from the simulator's rewards alone
     kind: grpo
-    env: rover
+    env: *rover
     rewards:
       format: {use: action_format, weight: 0.2}
-      progress: {use: env_return, weight: 1.0}
+      progress: {use: env_return, invalid: -3}
     train:
-      learning_rate: 5e-5
-      max_steps: 6
-      batch_size: 16 # completions, so two prompts
+      learning_rate: 2e-4
+      max_steps: 14
+      batch_size: 64 # completions, so eight prompts
       num_generations: 8
-      max_completion_length: 48
-      temperature: 1.5 # after this warm-up, the answers at 1 are mostly the same, and teach nothing
-      beta: 0.04
-      micro_tokens: 5000
-    eval: {env: rover, episodes: 2}
+      max_completion_length: 4
+      scale_rewards: batch # scaled group by group, a hair's difference would count as much as a wrong turn
+      micro_tokens: 8000 # a whole step at once, so that the system prompt runs once
+    eval: *held_out
 
   ship: {kind: export, gguf: q8_0, verify_prompts: 4}

@@ -43,7 +43,7 @@ def play(
     model: Subject = None,
     driver: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="A scripted driver in place of a model: rule, best, sloppy, pulse."),
+        typer.Option(metavar="NAME", help="In place of a model, a script: rule, best, sloppy, timid, pulse."),
     ] = None,
     task: Annotated[
         str | None, typer.Option(help="easy, medium or hard. Left out: medium, unless the model never trained on it.")

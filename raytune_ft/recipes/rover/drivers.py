@@ -19,6 +19,11 @@ def sloppy(reading: Reading, rng: Random) -> Action:
     return rule(reading, rng) if rng.random() < 0.35 else Action(1.0, 0.0)
 
 
+def timid(reading: Reading, rng: Random) -> Action:
+    """As `sloppy`, in a fifth of its steps: far enough from half that a short warm-up can't tip the greedy model."""
+    return rule(reading, rng) if rng.random() < 0.2 else Action(1.0, 0.0)
+
+
 def best(reading: Reading, rng: Random) -> Action:
     return _thrifty(reading) if reading.task.name == "hard" else _quick(reading)
 
@@ -65,4 +70,10 @@ def _steer(error: float, thrust: float) -> float:
     return clip(error / (0.6 * (thrust + 0.1)), -1.0, 1.0)
 
 
-DRIVERS: dict[str, Callable[[Reading, Random], Action]] = {"rule": rule, "best": best, "sloppy": sloppy, "pulse": pulse}
+DRIVERS: dict[str, Callable[[Reading, Random], Action]] = {
+    "rule": rule,
+    "best": best,
+    "sloppy": sloppy,
+    "pulse": pulse,
+    "timid": timid,
+}

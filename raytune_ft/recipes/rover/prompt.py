@@ -1,5 +1,6 @@
 """What the model reads. Text that rows share comes first, since a shared prefix is computed once."""
 
+import math
 from typing import Any
 
 from raytune_ft.recipes.rover.actions import tenths
@@ -32,9 +33,9 @@ Heading error: {heading_error:.2f} rad"""
 # Spelt as in the answer, so that a small model has only to copy what follows the same tokens.
 SUGGESTION = '\nSuggested "steering": {steering:.1f}'
 
-# For `answers: words`. Nothing here says which way to turn, so a policy has to learn that from its rewards.
+# For `answers: words`.
 WORDS_SYSTEM = "Drive the rover to its target. Answer left, right or straight."
-WORDS_USER = "Target distance: {distance:.0f} m, heading error: {heading_error:.1f}"
+WORDS_USER = "Target: {distance:.0f} m away, {degrees:.0f} degrees {direction}"
 
 
 def suggested_steering(reading: Reading) -> float:
@@ -50,6 +51,8 @@ def prompt_fields(reading: Reading) -> dict[str, Any]:
         "limit": reading.task.limit,
         "distance": reading.distance,
         "heading_error": reading.heading_error,
+        "degrees": abs(math.degrees(reading.heading_error)),
+        "direction": "left" if reading.heading_error > 0 else "right",
         "side": "ahead" if abs(reading.heading_error) <= AHEAD else "left" if reading.heading_error > 0 else "right",
         "speed": reading.speed,
         "motion": "rolling" if reading.speed > STOPPED else "stopped",
