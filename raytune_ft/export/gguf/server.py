@@ -4,7 +4,7 @@ import json
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -50,36 +50,41 @@ class LlamaServer:
         """It ends with the context at the latest."""
         if (room := min(options.max_new_tokens, self.context - len(prompt))) < 1:
             return Completion("", prompt, cut_off=True)
-        try:
-            reply = self._ask("completion", **_request(prompt, replace(options, max_new_tokens=room), seed))
-        except RefusedError as error:
-            return Completion(_answer_in(error), prompt)
+        body = _request(prompt, replace(options, max_new_tokens=room), seed)
+        with self._alive():
+            reply = self._answer_in(self._client.post("completion", content=json.dumps(body)), room)
         return Completion(reply["content"], prompt, reply["tokens"], cut_off=reply["stop_type"] == "limit")
 
-    async def parts(
-        self, prompt: list[int], options: Options, seed: int, stream: bool
-    ) -> AsyncIterator[dict[str, Any]]:
+    async def parts(self, prompt: list[int], options: Options, seed: int, stream: bool) -> AsyncGenerator[Any, None]:
         """The events of /completion, or without `stream` its one reply. Closing it stops the server's work."""
-        own, body = self._client, _request(prompt, options, seed) | {"stream": stream}
-        client = httpx.AsyncClient(base_url=own.base_url, headers=own.headers, timeout=own.timeout, **_LOCAL)
-        with self._alive():
-            async with client, client.stream("POST", "completion", content=json.dumps(body)) as reply:
-                if not (reply.is_success and stream):
-                    await reply.aread()
-                    try:
-                        yield self._read("completion", reply)
-                    except RefusedError as error:
-                        yield {"content": _answer_in(error)}
-                    return
-                # Not by lines, which httpx would also end at the separators that JSON leaves unescaped.
-                unread = b""
-                async for received in reply.aiter_bytes():
-                    *events, unread = (unread + received).split(b"\n\n")
-                    for event in (json.loads(each.removeprefix(b"data:")) for each in events):
-                        if "error" in event:
-                            _answer_in(RefusedError(f"llama-server failed: {event['error']['message']}"))
-                            return
-                        yield event
+        own, body, sent = self._client, _request(prompt, options, seed), 0
+        async with httpx.AsyncClient(
+            base_url=own.base_url, headers=own.headers, timeout=own.timeout, **_LOCAL
+        ) as client:
+            with self._alive():
+                if stream:
+                    async with client.stream("POST", "completion", json=body | {"stream": True}) as reply:
+                        async for event in _events(reply):
+                            if "error" not in event:
+                                sent += len(event["content"])
+                                yield event
+                            if event.get("stop"):
+                                return
+                # A stream breaks off at an error, as at bytes that are not UTF-8. One reply has the rest, or the cause.
+                whole = self._answer_in(await client.post("completion", json=body), options.max_new_tokens)
+                yield whole | {"content": whole["content"][sent:]}
+
+    def _answer_in(self, reply: httpx.Response, limit: int) -> dict[str, Any]:
+        """An answer that is not valid UTF-8 comes back only inside an error, so its length has to be estimated."""
+        try:
+            return self._read("completion", reply)
+        except RefusedError as error:
+            _, unparsed, text = str(error).partition("Failed to parse input at pos 0: ")
+            if not unparsed:
+                raise
+        count = min(limit, len(self.tokenize(text, as_prompt=False)))
+        stop_type = "limit" if count == limit or text.endswith("\ufffd") else "eos"
+        return {"content": text, "tokens": [], "tokens_predicted": count, "stop_type": stop_type}
 
     def stops_at(self, token: int, after: Sequence[int]) -> bool:
         return self._complete(after, 2, logit_bias=[[token, _FORCE]])["stop_type"] == "eos"
@@ -142,12 +147,13 @@ def _request(prompt: list[int], options: Options, seed: int) -> dict[str, Any]:
     }
 
 
-def _answer_in(error: RefusedError) -> str:
-    """An answer that is not valid UTF-8 comes back only inside an error, with its bad bytes replaced."""
-    _, unparsed, answer = str(error).partition("Failed to parse input at pos 0: ")
-    if not unparsed:
-        raise error
-    return answer
+async def _events(reply: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    """Not by httpx's lines, which also end at the Unicode separators that JSON leaves unescaped."""
+    unread = b""
+    async for received in reply.aiter_bytes():
+        *events, unread = (unread + received).split(b"\n\n")
+        for event in events:
+            yield json.loads(event.removeprefix(b"data:"))
 
 
 @contextmanager
