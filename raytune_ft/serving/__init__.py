@@ -1,0 +1,1 @@
+"""A model behind OpenAI's chat API, or in a conversation at the terminal."""
