@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raytune_ft.cli.jobs import AsJson
-from raytune_ft.cli.output import harmless, out, print_json
+from raytune_ft.cli.jobs import AsJson, OutFolder
+from raytune_ft.cli.output import harmless, out, print_json, quietly, say
 from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.pools import InProcessPool
 
 if TYPE_CHECKING:
     from raytune_ft.algorithms.grpo import GrpoStage
+    from raytune_ft.config.job import Job
     from raytune_ft.rewards.audit import Audit
 
 app = typer.Typer(help="Try rewards out, without training.", no_args_is_help=True)
@@ -78,17 +79,9 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Score lazy and gaming answers beside good ones. Exits 1 where one of them wins or ties."""
-    from raytune_ft.algorithms.grpo import GrpoStage
-    from raytune_ft.config.job import load_job
-
-    job = load_job(job_file, overrides or ())
-    stages = {name: each for name, each in job.stages.items() if isinstance(each, GrpoStage)}
-    if not stages:
-        raise InputError(f"{job_file} has no grpo stage, so no rewards to audit")
-    if stage is not None and stage not in stages:
-        raise InputError(f"{job_file} has no grpo stage '{stage}'; {did_you_mean(stage, stages)}")
+    job, stages = _grpo_stages(job_file, overrides, stage, "audit")
     with _prints_to_stderr():
-        audits = {name: _audit(stages[name], job.seed, good, rows) for name in ([stage] if stage else stages)}
+        audits = {name: _audit(each.with_tools(), job.seed, good, rows) for name, each in stages.items()}
     passed = all(each.passed for each in audits.values())
     if as_json:
         results = {name: asdict(each) | {"passed": each.passed} for name, each in audits.items()}
@@ -97,6 +90,68 @@ def audit(
         for name, each in audits.items():
             _show(name, each)
     raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def probe(
+    job_file: Annotated[Path, typer.Argument(metavar="JOB")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Settings to change, as path=value.")] = None,
+    stage: Annotated[str | None, typer.Option(help="One grpo stage; all of them by default.")] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="How many prompts to try; by default, what fits in a minute, up to 64.")
+    ] = None,
+    run: OutFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sample the starting model, to see whether GRPO would have anything to learn from."""
+    from raytune_ft.cli.progress import TerminalWatcher
+
+    job, stages = _grpo_stages(job_file, overrides, stage, "probe")
+    with quietly():
+        from raytune_ft.pipeline.probing import probe_stages
+
+        found = probe_stages(job, list(stages), run, rows, TerminalWatcher().note)
+    if as_json:
+        print_json({"stages": found})
+    else:
+        for name, each in found.items():
+            _show_probe(name, each)
+
+
+def _grpo_stages(
+    job_file: Path, overrides: list[str] | None, only: str | None, verb: str
+) -> tuple["Job", dict[str, "GrpoStage"]]:
+    from raytune_ft.algorithms.grpo import GrpoStage
+    from raytune_ft.config.job import load_job
+
+    job = load_job(job_file, overrides or ())
+    stages = {name: each for name, each in job.stages.items() if isinstance(each, GrpoStage)}
+    if not stages:
+        raise InputError(f"{job_file} has no grpo stage, so no rewards to {verb}")
+    if only is not None and only not in stages:
+        raise InputError(f"{job_file} has no grpo stage '{only}'; {did_you_mean(only, stages)}")
+    return job, {only: stages[only]} if only else stages
+
+
+def _show_probe(stage: str, found: dict[str, Any]) -> None:
+    from rich.table import Table
+
+    out.print(
+        harmless(f"Stage {stage}: {found['groups']} groups of {found['answers_per_group']}, from {found['model']}")
+    )
+    table = Table("reward", box=None)
+    for heading in ("mean", "best of group", "headroom", "groups without signal"):
+        table.add_column(heading, justify="right")
+    for name, own in found["rewards"].items():
+        mean, best = own["mean"], own["best_of_group"]
+        means = ["-"] * 3 if mean is None else [f"{mean:.3f}", f"{best:.3f}", f"{best - mean:+.3f}"]
+        table.add_row(harmless(name), *means, f"{own['no_signal_share']:.0%}")
+    shares = f"Groups without signal: {found['no_signal_share']:.0%}. Answers cut off: {found['cut_off_share']:.0%}."
+    out.print(table, shares, sep="\n")
+    out.print(found["verdict"], style="bold", soft_wrap=True)
+    for label in ("advice", "notes"):
+        for line in found[label]:
+            say(out, label.removesuffix("s"), "yellow", line)
 
 
 def _audit(stage: "GrpoStage", seed: int, good: str | None, count: int | None) -> "Audit":
