@@ -1,105 +1,88 @@
 """Attention over the prefix cache, put in the place of the model's own for one forward pass.
 
-All else in the model works on each token by itself, so its own layers run on the tree's tokens as one row.
+All else in a model works on each token by itself, so its layers run on the pass's tokens as one row.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from raytune_ft.speed.sampling.blocks import Call
 from raytune_ft.speed.sampling.cache import PrefixCache
-from raytune_ft.speed.sampling.switches import replaced
 
-_NAME = "raytune_ft_sampling"
-# cuDNN is left out: it builds a plan for every new shape, and here nearly every shape is new.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+NAME = "raytune_ft_sampling"
 
 
-class TreeAttention:
-    """One forward pass's attention. Each layer stores its new keys and values, and then attends block by block."""
+class CachedAttention:
+    """One pass's attention. Each layer in turn stores its new keys and values, and then attends call by call.
 
-    def __init__(self, cache: PrefixCache, slots: np.ndarray, calls: Sequence[Call], device: torch.device) -> None:
-        self._cache = cache
-        self._slots = torch.from_numpy(slots).to(device)
-        self._calls = [_DeviceCall(call, device) for call in calls]
-        padded = np.concatenate([call.queries.ravel() for call in calls])
-        self._unpad = torch.from_numpy(np.argsort(padded)[-len(slots) :]).to(device)
+    `calls` are the slots and queries of each `blocks.Call`. `places` says where each token is among all their queries.
+    """
+
+    def __init__(
+        self, cache: PrefixCache, slots: Tensor, positions: Tensor, places: Tensor, calls: Sequence[Sequence[Tensor]]
+    ) -> None:
+        self._cache, self._slots, self._places = cache, slots, places
+        self._calls = [_Call(keys, queries, positions) for keys, queries in calls]
         self._layer = 0
 
-    @contextmanager
-    def installed(self, configs: Sequence[Any]) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            with sdpa_kernel(_KERNELS), replaced((c, "_attn_implementation_internal", _NAME) for c in configs):
-                yield
-        finally:
-            _current.reset(token)
-
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **how: Any) -> torch.Tensor:
-        """From [1, heads, tokens, size] to [1, tokens, heads, size], as Transformers has it."""
-        # Under autocast, rotated queries and keys come in fp32 beside values in half precision.
-        query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-        keys = self._cache.store(self._layer, "keys", self._slots, key)
-        values = self._cache.store(self._layer, "values", self._slots, value)
-        self._layer += 1
-        outputs = [call.attend(query, keys, values, **how) for call in self._calls]
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._unpad)[None]
-
-
-class _DeviceCall:
-    def __init__(self, call: Call, device: torch.device) -> None:
-        self._queries = torch.from_numpy(call.queries.ravel().clip(min=0)).to(device)
-        self._slots = None if call.slots is None else torch.from_numpy(call.slots.ravel()).to(device)
-        self._distances = torch.from_numpy(call.distances).to(device)
-        self._masks: dict[tuple[int | None, int, torch.dtype], torch.Tensor] = {}
-
-    def attend(
+    def __call__(
         self,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
+        query: Tensor,
+        states: Tensor,
+        key_heads: int,
         window: int | None,
         scale: float | None,
-        softcap: float | None,
-    ) -> torch.Tensor:
+        softcap: float | None = None,
+    ) -> Tensor:
+        """`query` is [tokens, heads, size], and `states` is each token's keys and then its values, as one row.
+
+        Gives each token's output as one row.
+        """
+        store = self._cache.store(self._layer, self._slots, states)
+        self._layer += 1
+        query = query.view(query.shape[0], key_heads, -1, query.shape[2])
+        outputs = [call.attend(query, store, window, scale, softcap) for call in self._calls]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._places)
+
+
+class _Call:
+    def __init__(self, slots: Tensor, queries: Tensor, positions: Tensor) -> None:
+        tokens, shared, tail = queries[..., None].unbind()
+        self._slots, self._tokens = slots.flatten(), tokens.flatten().clamp(min=0)
+        columns = torch.arange(slots.shape[1], device=slots.device)
+        in_prefix = columns < shared
+        self._distances = positions[tokens] - torch.where(in_prefix, columns, columns - tail + shared)
+        # Padding sees all, since a query that saw nothing would give NaN.
+        self._hidden, self._real = (self._distances < 0) | (~in_prefix & (columns < tail)), tokens >= 0
+        self._masks: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
+
+    def attend(
+        self, query: Tensor, store: Tensor, window: int | None, scale: float | None, softcap: float | None
+    ) -> Tensor:
         blocks, height, width = self._distances.shape
-        heads, key_heads, size = query.shape[1], keys.shape[1], query.shape[2]
-        group = heads // key_heads
+        _, key_heads, group, size = query.shape
         # Query heads that share a key head become more queries, so that no key is repeated or read twice.
-        query = query.index_select(0, self._queries).view(blocks, height, key_heads, group, size)
+        query = query.index_select(0, self._tokens).view(blocks, height, key_heads, group, size)
         query = query.transpose(1, 2).reshape(blocks, key_heads, height * group, size)
-        key, value = (
-            (store[:width] if self._slots is None else store.index_select(0, self._slots))
-            .view(blocks, width, key_heads, -1)
-            .transpose(1, 2)
-            for store in (keys, values)
-        )
+        states = store.index_select(0, self._slots).tensor_split([key_heads * size], 1)
+        key, value = (part.view(blocks, width, key_heads, -1).transpose(1, 2) for part in states)
         mask = self._mask(window, group, query.dtype)
         if softcap is None:
             output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
         else:
             scores = torch.tanh(query @ key.transpose(2, 3) * ((scale or size**-0.5) / softcap)) * softcap
             output = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-        return output.unflatten(2, (height, group)).transpose(1, 2).reshape(blocks * height, heads, -1)
+        return output.view(blocks, key_heads, height, group, -1).transpose(1, 2).reshape(blocks * height, -1)
 
-    def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
+    def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
         if (window, group, dtype) not in self._masks:
-            hidden = self._distances < 0
-            if window is not None:
-                hidden |= self._distances >= window
-            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._masks[window, group, dtype] = mask.repeat_interleave(group, dim=1)[:, None]
+            hidden = self._hidden if window is None else self._hidden | (self._distances >= window)
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden & self._real, -torch.inf)
+            self._masks[window, group, dtype] = mask[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
         return self._masks[window, group, dtype]
-
-
-_current: ContextVar[TreeAttention] = ContextVar("tree_attention")
 
 
 def _window(local_size: int | None = None, **_: Any) -> int | None:
@@ -108,15 +91,20 @@ def _window(local_size: int | None = None, **_: Any) -> int | None:
 
 
 def _attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any = None, **extra: Any
-) -> tuple[torch.Tensor, None]:
-    if isinstance(attention_mask, torch.Tensor):
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **extra: Any
+) -> tuple[Tensor, None]:
+    """From [1, heads, tokens, size] to [1, tokens, heads, size], as Transformers has it."""
+    if isinstance(attention_mask, Tensor):
         raise NotImplementedError("its attention makes a mask of its own")
     if extra.get("s_aux") is not None or extra.get("position_bias") is not None:
         raise NotImplementedError("its attention has sinks or a position bias")
-    how = {"window": attention_mask, "scale": extra.get("scaling"), "softcap": extra.get("softcap")}
-    return _current.get()(query, key, value, **how), None
+    # Under autocast, rotated queries and keys come in fp32 beside values in half precision.
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    states = torch.cat([key.flatten(1), value.flatten(1)], 1)
+    attend = extra["cached_attention"]
+    output = attend(query, states, key.shape[1], attention_mask, extra.get("scaling"), extra.get("softcap"))
+    return output.view(1, *query.shape[:2], -1), None
 
 
-AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, _window)
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _window)

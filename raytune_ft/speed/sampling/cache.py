@@ -22,7 +22,7 @@ class PrefixCache:
         self._parents = np.empty(0, dtype=np.int64)
         self._children: dict[tuple[int, int], int] = {}
         self._free: list[int] = []
-        self._stores: dict[tuple[int, str], torch.Tensor] = {}
+        self._stores: dict[int, torch.Tensor] = {}
 
     def __len__(self) -> int:
         return len(self._children)
@@ -48,6 +48,11 @@ class PrefixCache:
     def free(self) -> int:
         return len(self._free)
 
+    @property
+    def spare(self) -> int:
+        """The slot after the last node's, to which padding is written."""
+        return len(self.tokens)
+
     def reserve(self, nodes: int) -> None:
         """Makes room for that many in all, so that the stores keep their shape until then."""
         while len(self.tokens) < nodes:
@@ -72,17 +77,15 @@ class PrefixCache:
             self._used = kept
             self._list_free()
 
-    def store(self, layer: int, kind: str, slots: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-        """Writes `states` [tokens, heads, size] at `slots`, and returns the whole store [slots, heads, size]."""
-        store = self._stores.get((layer, kind))
-        if store is None or len(store) < len(self.tokens):
-            # Zeros, because attention multiplies even a masked value by its weight.
-            grown = states.new_zeros(len(self.tokens), *states.shape[1:])
+    def store(self, layer: int, slots: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+        """Writes a row of `states` at each of `slots`, and returns the layer's whole store."""
+        store = self._stores.get(layer)
+        if store is None or store.shape[0] <= self.spare:
+            grown = states.new_empty(self.spare + 1, states.shape[1])  # on a CPU, only what is written takes memory
             if store is not None:
                 grown[: len(store)] = store
-            store = self._stores[layer, kind] = grown
-        store[slots] = states
-        return store
+            store = self._stores[layer] = grown
+        return store.index_copy_(0, slots, states)
 
     def _add(self, parent: int, token: int) -> int:
         if not self._free:
@@ -98,5 +101,5 @@ class PrefixCache:
         self._list_free()
 
     def _list_free(self) -> None:
-        # The lowest slot goes first, which keeps the tree compact enough to be read where it lies.
+        # The lowest slot goes first, so that reserved memory stays untouched until it is needed.
         self._free = np.flatnonzero(~self._used)[::-1].tolist()

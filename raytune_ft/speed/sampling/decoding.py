@@ -1,7 +1,7 @@
 """Continuous batching with speculative decoding: a step admits waiting requests, drafts tokens and verifies them."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +13,7 @@ from raytune_ft.speed.sampling.requests import Request
 from raytune_ft.speed.sampling.speculative import Drafter, as_text
 
 _LONGEST_DRAFT = 64
+_LEAST_WORTH = 0.5  # of a draft token, in tokens
 _LEAST_KEPT = 8
 
 
@@ -102,27 +103,45 @@ class Decoding:
                 held[path], needed = True, needed + more
         self._kept = kept
         cache.retain([*kept, *(row.path for row in self._rows)])
-        cache.reserve(needed)
+        cache.reserve(min(needed, self._room))
 
     def _draft(self, rows: list[_Row]) -> None:
-        costs = self.tree.costs
-        slowest = min(len(row.request.ids) for row in rows)
+        """Gives the rows the draft tokens that are worth their place in the pass."""
         alike = defaultdict(list)
         for row in rows:
+            row.draft = []
             alike[row.text, len(row.request.ids), row.request.options, row.request.noise].append(row)
-        for (text, step, options, noise), same in alike.items():
-            # A drafted token costs one token. If it is right it saves that token, and perhaps its row's share of a
-            # pass: the passes go on until the last row is done, and a row that is ahead is less likely to be that one.
-            saving = 1 + costs.pass_overhead / len(alike) / (2 + step - slowest)
-            # A step's logits take room, and so does shared noise, which is kept from the slowest row's step on.
-            ahead = max(1, costs.scratch_floats // ((noise.rows if noise else len(rows)) * self.tree.vocabulary))
-            end = min(options.max_new_tokens, (slowest if noise else step) + ahead)
-            draft = self.drafter.draft(text, min(end - step - 1, _LONGEST_DRAFT), 1 / saving)
-            stop = next((at for at, token in enumerate(draft) if token in same[0].request.stop_ids), None)
+        slowest = min(len(row.request.ids) for row in rows)
+        offers = [
+            (worth, token, same)
+            for same in alike.values()
+            for token, worth in self._offers(same[0], slowest, len(alike))
+        ]
+        offers.sort(key=lambda offer: -offer[0])  # a row's own stay in their order
+        # Kernels work on tiles of tokens. What is left of the last is free, and one more must save what it costs.
+        tile = self.tree.costs.tile
+        taken = -len(alike) % tile
+        while sum(worth for worth, _, _ in offers[taken : taken + tile]) >= tile:
+            taken += tile
+        for _, token, same in offers[:taken]:
             for row in same:
-                row.draft = draft[:stop]
-            if noise:
-                noise.passed(slowest)
+                row.draft.append(token)
+        for noise in {row.request.noise for row in rows if row.request.noise}:
+            noise.passed(slowest)
+
+    def _offers(self, row: _Row, slowest: int, rows: int) -> Iterator[tuple[int, float]]:
+        """The row's draft tokens, each with the work that it is expected to save, in tokens."""
+        request, costs, step = row.request, self.tree.costs, len(row.request.ids)
+        # A token that is right saves itself, and perhaps its row's share of a pass: the passes go on until the last
+        # row is done, and a row that is ahead is less likely to be that one.
+        saving = 1 + costs.pass_overhead / rows / (2 + step - slowest)
+        # A step's logits take room, and so does shared noise, which is kept from the slowest row's step on.
+        batch, first = (request.noise.rows, slowest) if request.noise else (len(self._rows), step)
+        end = min(request.options.max_new_tokens, first + costs.scratch_floats // (batch * self.tree.vocabulary))
+        for token, odds in self.drafter.draft(row.text, min(end - step - 1, _LONGEST_DRAFT), _LEAST_WORTH / saving):
+            if token in request.stop_ids:
+                return
+            yield token, odds * saving
 
     def _verify(self, rows: list[_Row]) -> dict[tuple[Request, int], int]:
         """The token that each request gets at each place in its draft, if the draft is right up to there."""

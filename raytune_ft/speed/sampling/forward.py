@@ -1,17 +1,24 @@
 """The forward pass: runs the model on the nodes of the prefix cache that rows need, each node once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raytune_ft.speed.checks import causal_lm
-from raytune_ft.speed.sampling.attention import TreeAttention
+from raytune_ft.speed.sampling import attention, llama
 from raytune_ft.speed.sampling.blocks import Run, costs_of, plan
 from raytune_ft.speed.sampling.cache import Path, PrefixCache
-from raytune_ft.speed.sampling.folding import Folder
+from raytune_ft.speed.sampling.choice import to_device
+from raytune_ft.speed.sampling.graphs import Graphs, Shapes
 from raytune_ft.speed.sampling.switches import replaced
+
+# cuDNN is left out: it builds a plan for every new shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TreeModel:
@@ -20,18 +27,18 @@ class TreeModel:
         self.device: torch.device = self.model.device
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
         self.costs = costs_of(self.device)
-        self.cache = PrefixCache()
-        self.folder = Folder(self.model)
         self.passes = self.tokens = 0
         configs = (vars(module).get("config") for module in self.model.modules())
         self._configs = list({id(c): c for c in configs if hasattr(c, "_attn_implementation")}.values())
+        self.forget()
 
     def forget(self) -> None:
         """Drops all that was computed from the weights."""
         self.cache = PrefixCache()
-        self.folder.forget()
+        self._graphs = Graphs()
+        self._decoder: llama.Decoder | None = None
 
-    def logits(self, paths: Sequence[Path], counts: Sequence[int]) -> Iterator[tuple[list[int], torch.Tensor]]:
+    def logits(self, paths: Sequence[Path], counts: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
         """The logits after the last `count` nodes of each path, as (slots, [slots, vocabulary]) pass by pass."""
         wanted = np.zeros_like(self.cache.computed)
         for path, count in zip(paths, counts, strict=True):
@@ -42,7 +49,6 @@ class TreeModel:
             positions = np.flatnonzero(pending[path])
             pending[path[positions]] = False
             runs.append(Run(path, positions))
-        self.folder.expect(sum(len(run.positions) for run in runs))
         for some in _cut_into_passes(runs, self.costs.pass_tokens):
             slots = np.concatenate([run.path[run.positions] for run in some])
             keep = np.flatnonzero(wanted[slots])
@@ -50,22 +56,56 @@ class TreeModel:
             if len(keep):
                 yield slots[keep].tolist(), logits
 
-    def _forward(self, runs: list[Run], slots: np.ndarray, keep: np.ndarray) -> torch.Tensor:
-        attention = TreeAttention(self.cache, slots, plan(runs, self.costs), self.device)
-        ids = torch.from_numpy(self.cache.tokens[slots]).to(self.device)[None]
-        positions = torch.from_numpy(np.concatenate([run.positions for run in runs])).to(self.device)[None]
-        with attention.installed(self._configs), replaced(self.folder.forwards):
-            output = self.model(
-                input_ids=ids,
-                position_ids=positions,
-                attention_mask=torch.ones_like(ids),
-                use_cache=False,
-                logits_to_keep=torch.from_numpy(keep).to(self.device),
+    def run(self, inputs: Tensor, shapes: Shapes) -> Tensor:
+        """All of a pass's work on the device. Its operators depend on `shapes` alone, so it can be captured."""
+        parts = inputs.split([math.prod(shape) for shape in shapes])
+        tokens, keep, *calls = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
+        ids, positions, slots, places = tokens.unbind()
+        pairs = list(zip(calls[::2], calls[1::2], strict=True))
+        attend = attention.CachedAttention(self.cache, slots, positions, places, pairs)
+        if self._decoder:
+            return self._decoder(ids, positions, keep, attend)
+        output = self.model(
+            input_ids=ids[None],
+            position_ids=positions[None],
+            attention_mask=torch.ones_like(ids)[None],
+            use_cache=False,
+            logits_to_keep=keep,
+            cached_attention=attend,
+        )
+        return output.logits[0]
+
+    def _forward(self, runs: list[Run], slots: np.ndarray, keep: np.ndarray) -> Tensor:
+        if not self.cache.computed.any() and llama.serves(self.model):
+            self._decoder = llama.Decoder(self.model)
+        arrays = self._inputs(runs, slots, keep)
+        inputs = to_device(np.concatenate([array.ravel() for array in arrays]), self.device)
+        shapes = tuple(array.shape for array in arrays)
+        with (
+            sdpa_kernel(_KERNELS),
+            replaced((c, "_attn_implementation_internal", attention.NAME) for c in self._configs),
+        ):
+            # A model's own layers may wait for the device, as a router of experts does, which a graph can't.
+            graphed = self._decoder and len(keep) == len(slots) and self._graphs.serves(self.device)
+            logits = (
+                self._graphs.run(self.run, inputs, shapes, self.cache.spare) if graphed else self.run(inputs, shapes)
             )
         self.cache.computed[slots] = True
         self.passes += 1
         self.tokens += len(slots)
-        return output.logits[0].float()
+        return logits[: len(keep)].to(torch.float32).contiguous()
+
+    def _inputs(self, runs: list[Run], slots: np.ndarray, keep: np.ndarray) -> list[np.ndarray]:
+        """What `run` takes apart again. It goes to the device in one copy."""
+        calls, count = plan(runs, self.costs), len(slots)
+        tokens = np.zeros((4, self.costs.padded_tokens(count)), dtype=np.int64)
+        tokens[2] = self.cache.spare
+        positions = np.concatenate([run.positions for run in runs])
+        places = np.argsort(np.concatenate([call.queries[0].ravel() for call in calls]))[-count:]
+        tokens[:, :count] = self.cache.tokens[slots], positions, slots, places
+        kept = np.zeros(self.costs.padded_tokens(len(keep)), dtype=np.int64)
+        kept[: len(keep)] = keep
+        return [tokens, kept, *(array for call in calls for array in call)]
 
 
 def _cut_into_passes(runs: list[Run], limit: int) -> Iterator[list[Run]]:

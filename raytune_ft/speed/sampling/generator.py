@@ -169,7 +169,7 @@ class Generator:
         if self.busy or not self.enabled:
             return
         self._modules = list(self.model.modules())
-        if (weights := _fingerprint(self.model)) != self._weights:
+        if (weights := _fingerprint(self._modules, self.tree.device)) != self._weights:
             self._weights = weights
             self.weights_changed()
         if torch.are_deterministic_algorithms_enabled():
@@ -223,14 +223,15 @@ def _cache_tokens(model: Any) -> int:
     return int(room / (2 * config.num_hidden_layers * width * model.dtype.itemsize))
 
 
-def _fingerprint(model: Any) -> list[object]:
-    weights = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in model.parameters()]
+def _fingerprint(modules: list[Any], device: torch.device) -> list[object]:
+    parameters = (p for module in modules for p in module._parameters.values() if p is not None)
+    weights = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
     adapters = [
         (m.disable_adapters, tuple(m.active_adapters), tuple(m.merged_adapters), tuple(m.scaling.values()))
-        for m in model.modules()
+        for m in modules
         if "lora_A" in m._modules
     ]
-    return [weights, adapters, torch.is_autocast_enabled(model.device.type)]
+    return [weights, adapters, torch.is_autocast_enabled(device.type)]
 
 
 def _fallback_reason(model: Any) -> str | None:

@@ -27,16 +27,16 @@ class Drafter:
         """For a context in earlier answers: the token to expect, a bit for each recent try, and their number."""
         self._records: dict[Kind, tuple[float, float]] = {}
 
-    def draft(self, text: str, limit: int, least_odds: float) -> list[int]:
-        """Up to `limit` tokens, for as long as the chance that all of them are right is `least_odds` or more."""
-        tokens: list[int] = []
+    def draft(self, text: str, limit: int, least_odds: float) -> list[tuple[int, float]]:
+        """Up to `limit` tokens, each with the chance that all so far are right, while that is `least_odds` or more."""
+        tokens: list[tuple[int, float]] = []
         odds = 1.0
         while len(tokens) < limit:
             rate, token = max(((self._rate(kind), token) for kind, token in self._guesses(text)), default=(0.0, ""))
             odds *= rate
             if odds < least_odds:
                 break
-            tokens.append(ord(token))
+            tokens.append((ord(token), odds))
             text += token
         return tokens
 

@@ -6,7 +6,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from raytune_ft.core.errors import InputError, RunError
-from raytune_ft.speed.sampling import blocks, folding
+from raytune_ft.speed.sampling import blocks
 from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.speed.sampling.options import Options
 from raytune_ft.speed.sharing import share_prefixes
@@ -15,7 +15,7 @@ from tests.speed.sampling.models import EOS, lively, reference, related_prompts,
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 SERVED = {
     "llama": {},
-    "qwen2": {},
+    "qwen2": WINDOWS | {"use_sliding_window": True},
     "qwen3": {"head_dim": 8},
     "mistral": {"sliding_window": 5},
     "gemma": {"head_dim": 16},
@@ -25,6 +25,11 @@ SERVED = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granite": {"logits_scaling": 0.5, "attention_multiplier": 0.4},
 }
+WHOLE_MODULES = [
+    {"modules_to_save": ["lm_head", "embed_tokens", "norm"]},
+    {"modules_to_save": ["mlp"], "target_modules": ["v_proj"]},
+    {"trainable_token_indices": [*range(6, 30)], "target_modules": ["k_proj", "up_proj", "lm_head"]},
+]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
@@ -115,7 +120,7 @@ def test_many_prompts_go_in_batches_and_keep_their_order(use_fast):
 
 @pytest.mark.parametrize(
     "prices",
-    [blocks._GPU, replace(blocks._CPU, pass_tokens=7, read=10**6, attention_call=0, scratch_floats=6 * 48 * 3)],
+    [blocks._GPU, replace(blocks._CPU, pass_tokens=7, attention_call=0, scratch_floats=6 * 48 * 3)],
     ids=["gpu", "cramped"],
 )
 def test_costs_change_no_token(prices):
@@ -129,25 +134,24 @@ def test_costs_change_no_token(prices):
         assert generator.generate_batch(prompts, Options(20, 0.3)) == expected
 
 
-@pytest.mark.parametrize("lora", [{}, {"use_rslora": True}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}])
-@pytest.mark.parametrize("fold", [True, False])
-def test_a_model_in_training_answers_with_its_active_adapter_and_is_left_as_it_was(lora, fold, monkeypatch):
-    monkeypatch.setattr(folding, "PAYS_AFTER_TOKENS", 0 if fold else 10**9)
+@pytest.mark.parametrize("lora", [{}, {"use_rslora": True}, {"use_dora": True}, *WHOLE_MODULES])
+def test_a_model_in_training_answers_with_its_active_adapter_and_is_left_as_it_was(lora):
     model, prompts = with_lora(lively("qwen2"), lora_dropout=0.5, **lora), related_prompts()
+    with torch.no_grad():  # so that biases, copies and magnitudes count
+        for name, weight in model.named_parameters():
+            weight += 0.1 * torch.randn_like(weight) * (weight.requires_grad or "bias" in name)
     model.add_adapter("ref", LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     expected = reference(model.eval(), prompts, 8)
     model.train().activation_checkpointing_enable()
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}
     generator = fast(model)
     assert generator.generate(prompts, 8) == expected
-    assert bool(generator.tree.folder.forwards) == fold
     assert all(torch.equal(weight, weights[name]) for name, weight in model.state_dict().items())
     assert all(module.training and "forward" not in vars(module) for module in model.modules())
     assert model.config._attn_implementation == "sdpa"
 
 
-def test_nothing_outlives_the_weights_it_came_from(monkeypatch):
-    monkeypatch.setattr(folding, "PAYS_AFTER_TOKENS", 0)
+def test_nothing_outlives_the_weights_it_came_from():
     model, prompts = with_lora(lively()).eval(), related_prompts()
     generator, seen = fast(model), []
 
@@ -168,8 +172,7 @@ def test_nothing_outlives_the_weights_it_came_from(monkeypatch):
     assert agrees()
 
 
-def test_calls_may_come_in_and_out_of_inference_mode_and_autocast(monkeypatch):
-    monkeypatch.setattr(folding, "PAYS_AFTER_TOKENS", 0)
+def test_calls_may_come_in_and_out_of_inference_mode_and_autocast():
     model, prompts = with_lora(lively()).eval(), related_prompts()
     generator, expected = fast(model), reference(model, prompts, 4)
     with torch.autocast("cpu"):

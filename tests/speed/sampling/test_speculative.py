@@ -15,9 +15,9 @@ def test_it_drafts_the_fixed_part_of_an_answer_and_stops_at_the_uncertain_one():
     for _ in range(60):
         answer = f"thrust={rng.randrange(10)};brake={rng.randrange(10)}"
         drafter.learn([(f"{rng.random()}>{answer}", len(answer))])
-    assert as_text(drafter.draft("0.5>", 20, 0.5)) == "thrust="
-    assert as_text(drafter.draft("0.5>thrust=4", 20, 0.5)) == ";brake="
-    assert as_text(drafter.draft("0.5>", 3, 0.5)) == "thr"
+    assert as_text(token for token, _ in drafter.draft("0.5>", 20, 0.5)) == "thrust="
+    assert as_text(token for token, _ in drafter.draft("0.5>thrust=4", 20, 0.5)) == ";brake="
+    assert as_text(token for token, _ in drafter.draft("0.5>", 3, 0.5)) == "thr"
 
 
 def test_it_drafts_from_the_prompt_once_copying_has_paid():
@@ -26,7 +26,7 @@ def test_it_drafts_from_the_prompt_once_copying_has_paid():
     for _ in range(10):
         text = as_text(itertools.islice(tokens, 20))
         drafter.learn([(f"{text}>{text}", 20)])
-    assert as_text(drafter.draft("abcdefgh>abc", 4, 0.5)) == "defg"
+    assert as_text(token for token, _ in drafter.draft("abcdefgh>abc", 4, 0.5)) == "defg"
 
 
 def test_known_answers_take_few_passes():
