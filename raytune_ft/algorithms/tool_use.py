@@ -40,6 +40,11 @@ class ToolUse(Algorithm):
         tools = [each.fingerprint() for each in self.tools]
         return super().identity(workers) | ({"tools": tools} if tools else {})
 
+    def metric_fingerprint(self, metric: str, seed: int) -> Any:
+        usual = super().metric_fingerprint(metric, seed)
+        tools = [each.fingerprint() for each in self.tools]
+        return [usual, tools, self.train.get("max_tool_calling_iterations")] if tools else usual
+
     def check(self, context: StageContext) -> dict[str, Any]:
         from raytune_ft.tools.agent import describe
 

@@ -25,6 +25,7 @@ _OPEN_AT_ONCE = 256
 _ENDPOINT_ROUNDS = 16  # where no count of tokens ends a conversation
 _MALFORMED = "The tool call could not be parsed."
 
+OnFirst = Callable[[Callable[[], Any]], Any]
 User = Callable[[Trajectory], str | None]
 # A conversation yields a request for its tools and is sent the reply, or None to have its prompt answered.
 Script = Generator[Request | None, Any, Any]
@@ -59,6 +60,8 @@ class Agent:
         else:
             self._transcript = TokenTranscript(tokenizer, rendering, max_tokens)
         self._max_rounds = max_rounds
+        # Workers that hold the same conversations, as under FSDP, set this so that one of them calls the tools for all.
+        self.on_first: OnFirst = lambda poll: poll()
 
     def converse(
         self,
@@ -85,7 +88,7 @@ class Agent:
         own_pace = isinstance(sampler, StepwiseSampler)
         with closing(ToolClient(self._hosts)) as client:
             attempts = 1 if user else ATTEMPTS  # a person's messages can't be had again
-            driver = _Driver(client, script, deque(range(len(rows))), attempts, own_pace, on_turn)
+            driver = _Driver(client, script, deque(range(len(rows))), attempts, own_pace, on_turn, self.on_first)
             answering = pass_by_pass(sampler) if isinstance(sampler, StepwiseSampler) else sampler
             return rollout(answering, trajectories, driver.respond)
 
@@ -142,6 +145,7 @@ class _Driver:
     attempts: int
     own_pace: bool
     on_turn: Callable[[], None]
+    on_first: OnFirst
 
     def __post_init__(self) -> None:
         self._scripts: dict[int, Script] = {}
@@ -158,7 +162,7 @@ class _Driver:
                 number = self.queued.popleft()
                 self._scripts[number] = self.script(number, self._failures[number])
                 self._advance(number, live[number], None)
-            for number, reply in self.client.replies(block=self._must_wait(live)).items():
+            for number, reply in self.on_first(lambda: self.client.replies(block=self._must_wait(live))).items():
                 if isinstance(reply, ActorLost):
                     self._start_again(number, reply)
                 else:

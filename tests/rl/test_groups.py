@@ -9,8 +9,9 @@ import torch
 from raytune_ft.core.files import append_row, read_rows
 from raytune_ft.rollouts.samplers import ModelSampler
 from tests.cluster import free_port
-from tests.jobs import run_here, write_job
-from tests.training.test_workers import folder_of, worker
+from tests.jobs import logged, run_here, write_job
+from tests.tools.helpers import agent_job, calling_model
+from tests.training.test_workers import FSDP, folder_of, worker
 
 PLUGINS = """
 import json, pathlib
@@ -86,13 +87,14 @@ def jobs(tmp_path_factory, tiny_llama):
         whole_episodes={"steps": 3},
         eval={"env": "mine.py:Uneven", "episodes": 3, "max_answer_tokens": 3},
     )
-    runs = [(file, "two", None) for file in (single, episodes)]
+    agent = agent_job(tmp_path, calling_model(tmp_path / "model"))
+    runs = [*((file, "two", None) for file in (single, episodes, agent)), (agent, "sharded", None, FSDP)]
     torch.multiprocessing.spawn(counting_worker, (free_port(), str(tmp_path), runs), nprocs=2)
-    return single, episodes
+    return single, episodes, agent
 
 
 def test_held_out_episodes_are_shared_turn_by_turn_and_score_as_on_one_worker(jobs, tmp_path):
-    _, file = jobs
+    _, file, _ = jobs
     first, second = ([row["seeds"] for row in read_rows(file.parents[1] / f"sampled-{rank}.jsonl")] for rank in (0, 1))
     # The workers meet at every turn, so the longest episode keeps neither waiting for its end.
     assert first == [[1, 4], [4], [4], [4], [7], [7], [7]] * 2
@@ -106,7 +108,7 @@ def test_held_out_episodes_are_shared_turn_by_turn_and_score_as_on_one_worker(jo
 
 
 def test_rewards_see_whole_groups_that_two_workers_share(jobs):
-    single, episodes = jobs
+    single, episodes, _ = jobs
     for file in (single, episodes):
         assert [call["size"] for call in read_rows(file.with_name("seen.jsonl"))] == [2] * 12
         assert {step["rewards/place/mean"] for step in read_rows(folder_of(file, "two").metrics)} == {0.5}
@@ -117,3 +119,12 @@ def test_rewards_see_whole_groups_that_two_workers_share(jobs):
     ]
     mixed = [group for group in groups if len(group) == 2]
     assert mixed and all(group == {True: -100, False: -101} for group in mixed)
+
+
+def test_conversations_with_tools_are_those_of_one_worker_and_sharded_workers_keep_in_step(jobs, tmp_path):
+    *_, file = jobs
+    alone, two, sharded = run_here(file, out=tmp_path)["it"], folder_of(file, "two"), folder_of(file, "sharded", FSDP)
+    for name in ("loss", "grad_norm", "reward", "tools/call_frequency"):
+        assert logged(two, name) == pytest.approx(logged(alone, name), rel=1e-3, abs=1e-6)
+    assert min(logged(sharded, "tools/turns")) > 1
+    assert sharded.result()["before"] == two.result()["before"] == alone.result()["before"]
