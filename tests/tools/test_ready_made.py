@@ -33,7 +33,7 @@ def test_sql_lists_the_tables_and_only_reads(tmp_path, shop):
 def test_search_ranks_passages_and_says_what_it_does_not_read(tmp_path):
     (docs := tmp_path / "docs/policies").mkdir(parents=True)
     (docs / "returns.MD").write_bytes("# Refunds\r\n\r\nWithin 30 days.\r\n\r\nShipping is free.".encode("utf-16"))
-    (docs.parent / "hours.txt").write_text("We open at nine, and ship at noon on most days of the week.")
+    (docs.parent / "hours.txt").write_text("We open at nine, and ship at noon on most days.")
     (docs.parent / "scan.pdf").write_bytes(b"%PDF")
     tools = specs(tmp_path, {"search": "docs", "results": 2})
     assert "scan.pdf, 1 in all" in describe(tools).warnings[0]
@@ -41,7 +41,7 @@ def test_search_ranks_passages_and_says_what_it_does_not_read(tmp_path):
         text for text, _ in results(tools, *(call("search", query=q) for q in ('refund" NOT (', "ships", "?")))
     ] == [
         "[policies/returns.MD] # Refunds Within 30 days.",
-        "[policies/returns.MD] Shipping is free.\n[hours.txt] We open at nine, and ship at noon on most days of the week.",
+        "[policies/returns.MD] Shipping is free.\n[hours.txt] We open at nine, and ship at noon on most days.",
         "Nothing was found.",
     ]
     key = tools[0].fingerprint()
