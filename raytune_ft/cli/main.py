@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from raytune_ft.cli import export, jobs, models, play, project, report, rewards, submit
+from raytune_ft.cli import export, jobs, models, play, project, report, rewards, serving, submit
 from raytune_ft.cli.output import err, say
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted, RunError
@@ -57,6 +57,8 @@ app.command()(jobs.status)
 app.command()(report.report)
 app.command("eval")(models.evaluate)
 app.command()(models.generate)
+app.command()(serving.chat)
+app.command()(serving.serve)
 app.command()(play.play)
 app.command()(export.export)
 app.command()(project.clean)
