@@ -19,11 +19,11 @@ from raytune_ft.core.files import cache_folder, read_json, write_json
 Choice = dict[str, str]  # a kernel's name for each kind of product
 
 DEFAULT: Choice = dict.fromkeys(("forward", "input_gradient", "weight_gradient", "few_rows"), "torch")
-_KERNELS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"torch": lambda x, weight: torch.mm(x, weight.T)}
+KERNELS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"torch": lambda x, weight: torch.mm(x, weight.T)}
 if torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available():
-    _KERNELS["onednn"] = lambda x, weight: torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    KERNELS["onednn"] = lambda x, weight: torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     # oneDNN lays its second operand out anew in each call, which for a few rows costs more than the product.
-    _KERNELS["onednn_swapped"] = lambda x, weight: _KERNELS["onednn"](weight, x.T.contiguous().T).T
+    KERNELS["onednn_swapped"] = lambda x, weight: KERNELS["onednn"](weight, x.T.contiguous().T).T
 
 _NARROWEST_MODEL = 256  # below this hidden size, products are too small a part of a step to be worth measuring
 _CLEAR_LEAD = 1.15  # a near tie goes to the default, so that noise doesn't decide
@@ -41,12 +41,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         role = "few_rows" if len(x) <= _FEW_ROWS else "forward"
     else:
         role = "input_gradient" if x.is_contiguous() else "weight_gradient"
-    return _KERNELS[_in_use.get(role, "torch")](x, weight)
+    return KERNELS[_in_use.get(role, "torch")](x, weight)
 
 
 def use(choice: Choice) -> None:
     """Sets the kernels of `product`. A choice made on another machine may name one that this torch lacks."""
-    _in_use.update({role: choice[role] if choice.get(role) in _KERNELS else "torch" for role in DEFAULT})
+    _in_use.update({role: choice[role] if choice.get(role) in KERNELS else "torch" for role in DEFAULT})
 
 
 def choose(model: Any) -> None:
@@ -60,7 +60,7 @@ def best_for(model: Any) -> Choice:
     embedding = model.get_input_embeddings().weight
     if not embedding.is_cpu or embedding.shape[-1] < _NARROWEST_MODEL:
         return DEFAULT
-    machine = digest_of([list(DEFAULT), list(_KERNELS), str(torch.__version__), dict(torch.cpu.get_capabilities())])
+    machine = digest_of([list(DEFAULT), list(KERNELS), str(torch.__version__), dict(torch.cpu.get_capabilities())])
     file = cache_folder() / "kernels" / f"{machine[:16]}.json"
     with suppress(InputError, OSError):
         if choice := read_json(file):
@@ -73,7 +73,7 @@ def best_for(model: Any) -> Choice:
 
 def _measure() -> Choice:
     x, weight = torch.ones(_TOKENS, _WIDTH), torch.ones(_WIDTH, _WIDTH)
-    usual = [name for name in _KERNELS if name != "onednn_swapped"]
+    usual = [name for name in KERNELS if name != "onednn_swapped"]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # one thread's CPU time hardly depends on what else the machine is doing
     try:
@@ -82,7 +82,7 @@ def _measure() -> Choice:
                 "forward": _quickest(usual, x, weight),
                 "input_gradient": _quickest(usual, x, weight.T),
                 "weight_gradient": _quickest(usual, x.T, x.T),
-                "few_rows": _quickest(list(_KERNELS), x[:8], weight.repeat(16, 1)),  # too large for the CPU's cache
+                "few_rows": _quickest(list(KERNELS), x[:8], weight.repeat(16, 1)),  # too large for the CPU's cache
             }
     finally:
         torch.set_num_threads(threads)
@@ -93,7 +93,7 @@ def _quickest(names: list[str], x: Tensor, weight: Tensor) -> str:
     for _ in range(_ROUNDS):
         for name in names:
             start = time.thread_time()
-            _KERNELS[name](x, weight)
+            KERNELS[name](x, weight)
             seconds[name] = min(seconds[name], time.thread_time() - start)
     seconds["torch"] /= _CLEAR_LEAD
     return min(seconds, key=seconds.__getitem__)

@@ -3,6 +3,8 @@
 Adapters are added in place, and only the input and the adapters' low-rank states are kept for the backward pass.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -85,6 +87,8 @@ class Projection:
                     # Not the view itself: code that saves models takes tensors of one storage for tied weights.
                     weight.data = torch.from_dlpack(part)
             _JOINED[tuple(weight.data_ptr() for weight in weights)] = joined
+            if joined.is_cpu:
+                _release_freed_memory()
         return joined
 
     def adapters(self) -> list[Adapter]:
@@ -98,6 +102,12 @@ class Projection:
                 adapters.append(Adapter(slice(start, start + width), down, up, layer.scaling[name] / (1 - rate), rate))
             start += width
         return adapters
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the weights' former places, in the heaps of the threads that loaded them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _active(layer: Any) -> list[str]:

@@ -26,7 +26,7 @@ def machine(monkeypatch, tmp_path):
         return run
 
     monkeypatch.setenv("RAYTUNE_FT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(kernels, "_KERNELS", {name: kernel(name) for name in Machine.seconds})
+    monkeypatch.setattr(kernels, "KERNELS", {name: kernel(name) for name in Machine.seconds})
     monkeypatch.setattr(kernels, "_in_use", {})
     monkeypatch.setattr(kernels, "_WIDTH", 8)
     monkeypatch.setattr(time, "thread_time", lambda: Machine.now)

@@ -173,7 +173,7 @@ def test_a_wrong_gradient_is_caught_at_start_up(monkeypatch):
     assert not plain_forwards(model)
 
 
-@pytest.mark.parametrize("name", list(kernels._KERNELS))
+@pytest.mark.parametrize("name", list(kernels.KERNELS))
 def test_every_kernel_gives_the_same(name, products, monkeypatch):
     monkeypatch.setattr(kernels, "_in_use", dict.fromkeys(kernels.DEFAULT, name))
     assert assert_same_when_fused(model_of("llama"), products)
