@@ -169,6 +169,10 @@ def evaluate(
     settings: Overrides = None,
     url: str | None = None,
     episodes: int = 5,
+    benchmarks: Sequence[str] = (),
+    limit: int | None = None,
+    shots: int | None = None,
+    chat_template: bool = False,
     max_tokens: int | None = None,
     as_trained: bool = True,
     stage: str | None = None,
@@ -178,7 +182,7 @@ def evaluate(
     trust_remote_code: bool = False,
     watcher: Watcher | None = None,
 ) -> Evaluation:
-    """Held-out scores of a model, on the rows of `data` or in episodes of `env`. Starts no Ray.
+    """Held-out scores of a model, on the rows of `data`, in episodes of `env` or on `benchmarks`. Starts no Ray.
 
     The arguments are the flags of `raytune-ft eval`, and `settings` is its `--set`. `rewards` is a list of what
     `--reward` takes, or a mapping as in a job file; those of the model's training if left out.
@@ -186,8 +190,19 @@ def evaluate(
     from raytune_ft.pipeline import inference
     from raytune_ft.report.progress import LineWatcher
 
+    if benchmarks:
+        from raytune_ft.pipeline.benchmarks import run_benchmarks
+
+        if any((data, env, rewards, tools, pass_at, samples, temperature, out, settings, url, max_tokens, endpoint)):
+            raise InputError("--benchmark has its own rows and metrics; it takes --limit, --shots and --chat-template")
+        with isolated():
+            name = inference.model_of_stage(_name(model), stage)
+            found = run_benchmarks(name, benchmarks, limit, shots, chat_template, trust_remote_code)
+            return Evaluation.from_json(found)
+    if limit or shots is not None or chat_template:
+        raise InputError("--limit, --shots and --chat-template are for --benchmark")
     if (env is None) == (data is None):
-        raise InputError("give either --env NAME or --data FILE")
+        raise InputError("give either --env NAME or --data FILE, or else --benchmark NAME")
     if endpoint is not None and not (env or rewards):
         raise InputError("--endpoint needs --env or --reward: a chat API doesn't give the probabilities for a loss")
     if tokenizer and not (data and inference.is_gguf(_name(model))):

@@ -69,6 +69,13 @@ def evaluate(
     temperature: Annotated[float | None, typer.Option(help="Of those samples; 1 if left out.")] = None,
     file: AnswerFile = None,
     settings: Set = None,
+    benchmarks: Annotated[
+        list[str] | None,
+        typer.Option("--benchmark", metavar="NAME", help="A task of lm-evaluation-harness, or its file. Repeatable."),
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Of each benchmark, only its first rows.")] = None,
+    shots: Annotated[int | None, typer.Option(min=0, help="Examples in each of a benchmark's prompts.")] = None,
+    chat_template: Annotated[bool, typer.Option("--chat-template", help="Ask a benchmark's rows as chats.")] = False,
     endpoint: Endpoint = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model that a GGUF file from elsewhere was made of.")
@@ -86,7 +93,8 @@ def evaluate(
     trust_remote_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Held-out scores of a model, in an environment or on a data file."""
+    """Held-out scores of a model, on a data file, in an environment or on a standard benchmark."""
+    from raytune_ft.cli.benchmarks import show_benchmarks
     from raytune_ft.cli.progress import TerminalWatcher
     from raytune_ft.cli.scores import show_metrics
     from raytune_ft.cli.tables import show_episodes
@@ -105,6 +113,10 @@ def evaluate(
             settings=settings,
             url=url,
             episodes=episodes,
+            benchmarks=benchmarks or (),
+            limit=limit,
+            shots=shots,
+            chat_template=chat_template,
             max_tokens=max_tokens,
             as_trained=as_trained,
             stage=stage,
@@ -114,7 +126,8 @@ def evaluate(
             trust_remote_code=trust_remote_code,
             watcher=TerminalWatcher(),
         )
-    (print_json if as_json else show_metrics if env is None else show_episodes)(result.to_json())
+    show = show_benchmarks if benchmarks else show_episodes if env else show_metrics
+    (print_json if as_json else show)(result.to_json())
 
 
 def compare(

@@ -191,9 +191,7 @@ def answering(
     elif is_gguf(model):
         from raytune_ft.export.served import gguf_sampler
 
-        if temperature:
-            raise InputError("a GGUF file answers greedily here; to sample from it, `serve` it and use --endpoint")
-        with gguf_sampler(_gguf_file(model), max_new_tokens, llama_cpp) as sampler:
+        with gguf_sampler(_gguf_file(model), max_new_tokens, llama_cpp, temperature=temperature) as sampler:
             yield sampler
     else:
         spec = find_pinned(model, trust_remote_code)
