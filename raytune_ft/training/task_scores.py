@@ -77,6 +77,8 @@ class TaskScores:
         """Every rank calls it, answers and scores one of `shares` parts of the rows, and gets them all."""
         context, mine = self._context, slice(self._context.rank % shares, None, shares)
         agent = self._stage.agent(self._tokenizer, context)
+        if agent and shares == 1:  # every worker has every row, and no tool may be called twice
+            agent.on_first = ranks.on_first
 
         def answers() -> list[dict[str, Any]]:
             sampler = ModelSampler(model, self._tokenizer, self.answer_tokens, fast=context.task.fast)
