@@ -99,11 +99,12 @@ def results(tools, *calls, **options):
     return [(each.result, each.error) for each in converse(tools, *calls, "Done", **options).calls]
 
 
-def calling_model(folder):
+def calling_model(folder, calls=(), template=BRIEF, eos="</s>"):
     """A random model for which a whole call is one token, and which favours calls, the end of its turn and a digit."""
-    favoured = (call("more", n=1), call("more", n=2), call("less"))
-    tokenizer = letters(BRIEF, added=favoured)
-    model = tiny_model(vocab_size=len(tokenizer), eos_token_id=0, pad_token_id=0, tie_word_embeddings=False)
+    favoured = tuple(calls) or (call("more", n=1), call("more", n=2), call("less"))
+    tokenizer = letters(template, eos=eos, added=favoured)
+    ends = dict.fromkeys(("eos_token_id", "pad_token_id"), tokenizer.eos_token_id)
+    model = tiny_model(vocab_size=len(tokenizer), **ends, tie_word_embeddings=False)
     model.model.embed_tokens.weight.data[:, 0] = 1
     model.lm_head.weight.data[tokenizer.convert_tokens_to_ids([*favoured, "7"]), 0] = 0.9
     model.lm_head.weight.data[tokenizer.eos_token_id, 0] = 1.05
