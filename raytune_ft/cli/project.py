@@ -23,6 +23,9 @@ _USUAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Write one job, for these rows.")] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict from the others, in a table.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"That job's model; {_USUAL_MODEL} if left out.")
     ] = None,
@@ -37,9 +40,9 @@ def init(
     """Write starter jobs, clusters and data, or with --data a job for your own file. Overwrites nothing."""
     folder = folder.expanduser()
     if data is not None:
-        _init_for_data(folder, data, model or _USUAL_MODEL, kind, settings or [])
-    elif model or kind or settings:
-        raise InputError("--model, --kind and --set describe the job for a file; name that with --data")
+        _init_for_data(folder, data, model or _USUAL_MODEL, kind, label, settings or [])
+    elif label or model or kind or settings:
+        raise InputError("--label, --model, --kind and --set describe the job for a file; name that with --data")
     else:
         _init_starters(folder)
 
@@ -65,7 +68,9 @@ def _init_starters(folder: Path) -> None:
     )
 
 
-def _init_for_data(folder: Path, data: str, model: str, kind: str | None, settings: list[str]) -> None:
+def _init_for_data(
+    folder: Path, data: str, model: str, kind: str | None, label: str | None, settings: list[str]
+) -> None:
     from raytune_ft.config.document import parse_arguments
     from raytune_ft.data.sources import Source
     from raytune_ft.pipeline.model_lookup import find_model
@@ -76,16 +81,16 @@ def _init_for_data(folder: Path, data: str, model: str, kind: str | None, settin
     from raytune_ft.pipeline.first_job import first_job
 
     try:
-        job = first_job(source, spec, folder, kind)
+        job = first_job(source, spec, folder, kind, label)
     except LeftOver as error:
         setting = shlex.quote(f"columns={flow(error.columns)}")
         raise InputError(f"{error}\nGive the line here with --set, as in --set {setting}") from None
     except InputError as error:
         if "`" not in str(error):
             raise
-        raise InputError(
-            f"{error}\nGive such a setting here with --set, as in --set columns.prompt=my_column"
-        ) from None
+        remedy = "Give such a setting here with --set, as in --set columns.prompt=my_column"
+        remedy += "" if label or "--label" in str(error) else ", or name the column to predict with --label"
+        raise InputError(f"{error}\n{remedy}") from None
     place = Path(f"{job.name}.yaml")
     if not write_new(folder, {place: job.text.encode()}):
         raise InputError(f"{folder / place} is there already; move it away, or name another folder")

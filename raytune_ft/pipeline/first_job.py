@@ -15,6 +15,7 @@ from raytune_ft.data.prepare import detect_kind
 from raytune_ft.data.shapes import Kind
 from raytune_ft.data.sources import Source, existing_files, format_of
 from raytune_ft.data.survey import Survey, checkable_answers, survey
+from raytune_ft.pipeline.first_task import Answers, as_task
 from raytune_ft.pipeline.starters import schema_line
 from raytune_ft.stage.model_settings import ModelSpec
 
@@ -49,12 +50,18 @@ class FirstJob:
     lacks: str | None  # what the user has to write before the job can run
 
 
-def first_job(source: Source, model: ModelSpec, folder: Path, kind: str | None = None) -> FirstJob:
+def first_job(
+    source: Source, model: ModelSpec, folder: Path, kind: str | None = None, label: str | None = None
+) -> FirstJob:
     """For a file in `folder`. It reads every row, but no tokenizer or weights."""
     if kind is not None and kind not in _RECIPES:
         raise InputError(f"--kind: unknown kind '{kind}'; {did_you_mean(kind, _RECIPES)}")
-    notes = []
-    if kind != "cpt" and (columns := _columns_of_labelled_text(source)):
+    notes: list[str] = []
+    if label is not None:
+        if (kind := kind or "sft") not in ("sft", "grpo"):
+            raise InputError(f"--label makes a job of kind sft or grpo, not {kind}")
+        source, notes = as_task(source, label, "completion" if kind == "sft" else "answer")
+    elif kind != "cpt" and (columns := _columns_of_labelled_text(source)):
         source = source.model_copy(update={"columns": columns})
         notes.append(f"'{columns['completion']}' is taken as the answer to each text; --kind cpt trains on the texts")
     rows = detect_kind([source])
@@ -67,6 +74,9 @@ def first_job(source: Source, model: ModelSpec, folder: Path, kind: str | None =
             notes.append("the rows have answers that a reward can check; --kind sft trains on the answers themselves")
     source, found = _surveyed(source, _RECIPES[kind].rows)
     lacks = None
+    scoring = _rewards(column) if kind == "grpo" else []
+    if kind == "sft" and not found.all_alike:
+        scoring = _evaluation(Answers.of(source))
     if kind == "grpo" and not column:
         lacks = (
             f"the rows have no short answers to check, so the job can't run until you write its reward, {_OWN_REWARD}"
@@ -75,7 +85,7 @@ def first_job(source: Source, model: ModelSpec, folder: Path, kind: str | None =
         notes.append("there is only one distinct row, so none is held out for validation")
     stem = unicodedata.normalize("NFC", Path(source.path).name.split(".")[0])
     name = regex.sub(r"[^\w-]+", "-", stem).strip("-")[:60] or "job"
-    return FirstJob(name, _text(name, source, model, folder, kind, found, column), kind, found.rows, notes, lacks)
+    return FirstJob(name, _text(name, source, model, folder, kind, found, scoring), kind, found.rows, notes, lacks)
 
 
 def _columns_of_labelled_text(source: Source) -> dict[str, Any] | None:
@@ -86,7 +96,9 @@ def _columns_of_labelled_text(source: Source) -> dict[str, Any] | None:
         survey(source.model_copy(update={"limit": min(source.limit or _ROWS_LOOKED_AT, _ROWS_LOOKED_AT)}), "sft")
     except LeftOver as doubt:
         if len(doubt.names) > 1:
-            raise InputError(f"{doubt}\nOr choose `--kind cpt`, for pretraining on the texts.") from None
+            raise InputError(
+                f"{doubt}\nOr name the column to predict with --label, or choose `--kind cpt` for pretraining."
+            ) from None
         return doubt.columns
     return None
 
@@ -104,18 +116,18 @@ def _surveyed(source: Source, rows: Kind) -> tuple[Source, Survey]:
 
 
 def _text(
-    name: str, source: Source, model: ModelSpec, folder: Path, kind: str, found: Survey, column: str | None
+    name: str, source: Source, model: ModelSpec, folder: Path, kind: str, found: Survey, scoring: list[str]
 ) -> str:
     held_out = 0 if found.all_alike else float(f"{min(0.1, (64 if kind == 'grpo' else 500) / found.rows):.1g}")
     data = source.model_dump(mode="json", exclude_defaults=True) | {"path": _from(folder, source.path)}
-    stage = [
-        f"kind: {kind} # {_RECIPES[kind].does}",
-        f"data: {flow(data if len(data) > 1 else data['path'])} # {found.rows:,} rows",
-    ]
+    stage = [f"kind: {kind} # {_RECIPES[kind].does}"]
+    if source.system or source.prompt:
+        stage += [f"data: # {found.rows:,} rows", *(f"  {key}: {flow(value)}" for key, value in data.items())]
+    else:
+        stage.append(f"data: {flow(data if len(data) > 1 else data['path'])} # {found.rows:,} rows")
     if held_out:
         stage.append(f"validation: {held_out:f}".rstrip("0") + " # held out, and scored before, during and after")
-    if kind == "grpo":
-        stage += _rewards(column)
+    stage += scoring
     if found.has_teacher:
         stage.append("kd_alpha: 0.5 # the share of the loss that follows the rows' teacher_probs")
     stage += [
@@ -147,6 +159,18 @@ def _rewards(column: str | None) -> list[str]:
         return ["rewards:", f"  mine: {_OWN_REWARD} # yours to write: (completions, **columns) -> a score for each"]
     reward = f"right: {{use: exact_answer, column: {flow(column)}}} # 1 where the conclusion is the row's answer"
     return ["rewards:", f"  {reward}", f"  # mine: {_OWN_REWARD}"]
+
+
+def _evaluation(answers: Answers) -> list[str]:
+    if (reward := answers.reward()) is None:
+        return []
+    name, settings, gives = reward
+    return [
+        "eval: # greedy answers to the held-out rows, from the starting model too",
+        "  rewards:",
+        f"    {name}: {flow(settings if len(settings) > 1 else settings['use'])} # {gives}",
+        f"  max_answer_tokens: {answers.longest + 8}",
+    ]
 
 
 def _train(kind: str, found: Survey, share: float) -> list[str]:

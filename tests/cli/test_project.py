@@ -71,7 +71,16 @@ SHAPES = {
     "numbered-classes": ([{"question": f"Ticket {n}", "answer": n % 3} for n in range(30)], "sft"),
     "labelled": ([{"text": f"Ticket {n}", "label": ("cards", "loans")[n % 2]} for n in range(30)], "sft"),
     "queues": ([{"id": n, "body": f"Ticket {n}", "queue": ("cards", "loans")[n % 2]} for n in range(30)], "sft"),
+    "json": ([{"text": f"Order {n}", "output": {"number": n}} for n in range(30)], "sft"),
+    "worked": ([{"problem": f"{n}+1", "solution": f"So it is {n + 1}.", "answer": n + 1} for n in range(30)], "sft"),
+    "essays": ([{"question": f"Why {n}?", "answer": f"Because.\nAnd {n}."} for n in range(30)], "sft"),
     "unspaced": ([{"question": f"为什么{n}", "answer": f"因为天气很好所以{n}"} for n in range(30)], "sft"),
+}
+SCORES = {
+    "label": ("labels", "classes", "numbered-classes", "labelled", "queues"),
+    "exact_answer": ("answers", "worked"),
+    "json_fields": ("json",),
+    "token_f1": ("chats", "alpaca", "completions", "long-answers", "unspaced"),
 }
 
 
@@ -87,10 +96,54 @@ def test_init_writes_a_job_that_fits_the_rows(tmp_path, tiny_llama, shape):
     assert (report["kind"], report["rows"], load_job(job).stages[kind].validation) == (kind, 30, 0.1)
     assert 0 < report["held_out"] < 10
     assert (report["dropped"], report["truncated"], report["warnings"]) == ({}, {}, [])
-    assert ("exact_answer" in job.read_text()) == (shape == "answers")
+    stage = load_job(job).stages[kind]
+    rewards = stage.rewards if kind == "grpo" else stage.eval.rewards if stage.eval else {}
+    assert [reward.use for reward in rewards.values()] == [use for use in SCORES if shape in SCORES[use]]
     assert report["epochs"] >= 1
     written = Document.read(job).values["stages"][kind]["train"]
     assert "learning_rate" not in written and ("max_length" in written) == (kind == "cpt")
+
+
+def export_of_tickets(**more):
+    header = {
+        "Ticket No": lambda n: 700 + n,
+        "Subject": lambda n: f"About order {n}",
+        "Body": lambda n: f"I have {{{n}}} of it",
+    }
+    header |= {"Queue": lambda n: ("cards", "loans", "Loans ")[n % 3]} | more
+    rows = [header, *([cell(n) for cell in header.values()] for n in range(30))]
+    Path("a.csv").write_text("Export of May\n" + "".join(";".join(map(str, row)) + "\n" for row in rows))
+
+
+def test_a_label_makes_a_task_of_a_table(tiny_llama):
+    export_of_tickets(
+        opened=lambda n: f"2031-05-{n + 1:02} 10:00",
+        sender=lambda n: f"u{n}@example.com",
+        site=lambda n: "web",
+        desk=lambda n: n % 3,
+    )
+    said = " ".join(here("init", "--data", "a.csv", "--label", "queue", "--model", tiny_llama).split())
+    assert "'Ticket No' is an id; 'opened' is a date; 'sender' is a code or an address; 'site' is the same" in said
+    assert "'desk' gives the answer away" in said
+    assert_fits_the_schema_it_names(Path("a.yaml"))
+    stage = load_job("a.yaml").stages["sft"]
+    [source] = stage.data
+    assert (source.prompt, source.columns) == ("{Subject}\n{Body}", {"completion": "Queue"})
+    assert source.system == "Give the Queue. Answer with one of: cards, loans."
+    assert stage.eval.rewards["correct"].checked.labels == ("cards", "loans")
+    assert "About order 1\nI have {1} of it" in str(checked(Path("a.yaml"))["sft"]["samples"]).replace("\\n", "\n")
+
+
+def test_short_columns_are_named_and_the_label_is_scored_whatever_else_is_called_an_answer():
+    export_of_tickets(**{"a {b}": lambda n: n % 4, "answer": lambda n: f"Thanks {n}"})
+    here("init", "--data", "a.csv", "--label", "4")
+    stage = load_job("a.yaml").stages["sft"]
+    assert stage.data[0].prompt == "Subject: {Subject}\nBody: {Body}\na {{b}}: {5}\nanswer: {answer}"
+    assert stage.eval.rewards["correct"].checked.column == "reference"
+    with pytest.raises(InputError, match="has no column 'Qeue'; did you mean 'Queue'"):
+        here("init", "--data", "a.csv", "--label", "Qeue")
+    here("init", "rl", "--data", "a.csv", "--label", "queue", "--kind", "grpo")
+    assert load_job("rl/a.yaml").stages["grpo"].rewards["right"].checked.column == "Queue"
 
 
 def test_a_job_for_prompts_alone_waits_for_a_reward(tmp_path, tiny_llama):
