@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from raytune_ft.config.job import Job
 from raytune_ft.core.errors import InputError
@@ -17,7 +18,15 @@ from raytune_ft.stage.base import Stage, StageContext, StageTask
 from raytune_ft.training.idle_settings import IdleSetting
 
 
-def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = True) -> dict[str, dict[str, Any]]:
+class RowWatcher(Protocol):
+    def counting(self, name: str, phase: str, done: int, total: int | None) -> None: ...
+
+    def counted(self) -> None: ...
+
+
+def check_stages(
+    job: Job, tasks: Mapping[str, StageTask], watcher: RowWatcher | None = None, *, will_run: bool = True
+) -> dict[str, dict[str, Any]]:
     """Each stage's report. Tokenised data stays in the cache, where the workers find it."""
     device = Device.best().kind if job.resources.device == "auto" else job.resources.device
     simulators, scorers = InProcessPool(Simulators), InProcessPool(Scorers)
@@ -26,7 +35,8 @@ def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = T
     for name, task in tasks.items():
         stage = job.stages[name].for_task(task)
         task = replace(task, earlier_prompts=task.earlier_prompts + trained.get(stage.parent, b""))
-        context = StageContext(task, simulators, scorers, device, will_run=will_run)
+        on_rows = partial(watcher.counting, name) if watcher else lambda phase, done, total: None
+        context = StageContext(task, simulators, scorers, device, will_run=will_run, on_rows=on_rows)
         try:
             spelled_out = _check_secrets(stage)
             reports[name] = {"kind": stage.kind} | stage.check(context)
@@ -36,6 +46,9 @@ def check_stages(job: Job, tasks: Mapping[str, StageTask], *, will_run: bool = T
             raise InputError(f"{job.where(('stages', name, *error.keys))}: stages.{name}.{error}") from error
         except InputError as error:
             raise InputError(f"stage {name}: {error}") from error
+        finally:
+            if watcher:
+                watcher.counted()
         trained[name] = task.trained_prompts().tobytes() + reports[name].pop("trained_prompts", b"")
     return reports
 

@@ -20,6 +20,10 @@ def prepared_rows(stage: TrainingStage, tokenizer: Any, context: StageContext) -
     def rows(given: Any, held_out: bool) -> Any:
         return stage.env_rows(given, context, held_out) if isinstance(given, EnvData) else given
 
+    def report(phase: str, done: int, total: int | None) -> None:
+        if context.will_run:  # on a node that lacks the driver's cache
+            context.report(phase=f"{phase}, {done:,} rows")
+
     task = context.task
     rendering = stage.rendering(task.seed).model_copy(update={"context_length": context_length(task.source)})
     Renderer(tokenizer, rendering).check_settings()
@@ -30,7 +34,8 @@ def prepared_rows(stage: TrainingStage, tokenizer: Any, context: StageContext) -
     else:
         split = Split("prompt", task.trained_prompts())
     data, validation = rows(stage.data, False), rows(stage.validation, True)
-    return prepare(stage.data_kind, data, tokenizer, rendering, validation, split, task.data_fingerprints)
+    on_rows = context.on_rows or report
+    return prepare(stage.data_kind, data, tokenizer, rendering, validation, split, task.data_fingerprints, on_rows)
 
 
 def schedule_of(stage: TrainingStage, prepared: Prepared, tokenizer: Any, context: StageContext) -> Schedule:
