@@ -17,6 +17,7 @@ from raytune_ft.core.processes import map_in_processes, usable_cores
 from raytune_ft.data.columns import BadRow, Dropped, Fields
 from raytune_ft.data.examples import ExampleMaker, Findings, Shape, TooLong, shape_of
 from raytune_ft.data.left_over import unused_columns
+from raytune_ft.data.messages import encoded
 from raytune_ft.data.prompt_hashes import prompt_hashes, system_prompt_of
 from raytune_ft.data.questions import Counting, Question
 from raytune_ft.data.rendering_settings import Rendering
@@ -227,10 +228,7 @@ def _identity(shape: Shape) -> int:
     if isinstance(shape, Question):
         content = [shape.question, sorted(shape.options), shape.options[shape.answer]]
     text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=_plain)
-    try:
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-    except UnicodeEncodeError as error:
-        raise BadRow(f"the text holds half of a character, {text[error.start]!a}, as if cut in an emoji") from None
+    return int.from_bytes(hashlib.blake2b(encoded(text), digest_size=8).digest())
 
 
 def _plain(value: Any) -> Any:

@@ -49,6 +49,13 @@ def as_text(value: Any, field: str) -> str:
     raise BadRow(f"the {field} should be text, not {json.dumps(value, default=str)[:60]}")
 
 
+def encoded(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"the text holds half of a character, {text[error.start]!a}, as if cut in an emoji") from None
+
+
 def as_json_text(value: Any, field: str) -> str:
     """Text as it is; an object or a list as JSON, with its numbers as the file wrote them."""
     return _json(value) if isinstance(value, dict | list) else as_text(value, field)

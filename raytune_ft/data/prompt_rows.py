@@ -1,5 +1,6 @@
 """Rows as prompts to answer, each with its reference answer if it has one. They are read as training reads them."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from raytune_ft.data.columns import BadRow, Dropped, Fields, is_filled, plain_na
 from raytune_ft.data.feedback import label_column
 from raytune_ft.data.long_texts import BoundedRenderer
 from raytune_ft.data.mcq import McqEncoder
-from raytune_ft.data.messages import Message
+from raytune_ft.data.messages import Message, encoded
 from raytune_ft.data.questions import DIGITS, Counting, Question, question_of, unanswered_question
 from raytune_ft.data.rendering_settings import MCQ_TEMPLATE, Rendering
 from raytune_ft.data.rows import Row, counting_of, interpreted, rows_and_faults
@@ -76,6 +77,12 @@ def each_prompt_row(
 
 
 def prompt_row(fields: Fields, kind: Kind, template: str, counting: Callable[[], Counting]) -> PromptRow:
+    found = _prompt_row(fields, kind, template, counting)
+    encoded(json.dumps(found.prompt.content, ensure_ascii=False, default=str))  # or the tokenizer would refuse it
+    return found
+
+
+def _prompt_row(fields: Fields, kind: Kind, template: str, counting: Callable[[], Counting]) -> PromptRow:
     values = dict(fields.values)
     if kind == "mcq":
         question = unanswered_question(fields)

@@ -90,11 +90,13 @@ def question_text(fields: Fields) -> str:
 def filled_template(fields: Fields) -> str:
     assert fields.file.template is not None
     cells = fields.get("question")
-    return fields.file.template.fill(["" if cell is None or cell != cell else _cell_text(cell) for cell in cells])
+    return fields.file.template.fill(list(map(cell_text, cells)))
 
 
-def _cell_text(cell: Any) -> str:
-    """Parquet has dates and other types that JSON lacks."""
+def cell_text(cell: Any) -> str:
+    """Empty for a null or NaN. Parquet has dates and other types that JSON lacks."""
+    if cell is None or cell != cell:
+        return ""
     return as_json_text(cell, "prompt") if isinstance(cell, dict | list | bool) else str(cell)
 
 

@@ -19,6 +19,7 @@ from raytune_ft.data.columns import FIELD_OF, BadRow, Dropped, option_columns, p
 from raytune_ft.data.sources import Source, format_of
 from raytune_ft.data.text_files import MAX_ROW_CHARACTERS, TOO_LARGE, Parsed, decoding_fault, lines_of, open_text
 
+EMPTY_ROW = "empty row"
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_ROWS = 50
 _ANSWER = re.compile(r"\s*(?:([A-Ja-j])|\d{1,2})\s*")
@@ -79,7 +80,7 @@ def read_table(file: Path, source: Source) -> Iterator[Parsed]:
 def _row(cells: list[str], layout: _Layout) -> dict[str, Any] | BadRow | Dropped:
     width = len(layout.names)
     if not _filled(cells) or cells == layout.header:  # joined files repeat it
-        return Dropped("repeats the header" if _filled(cells) else "empty row")
+        return Dropped("repeats the header" if _filled(cells) else EMPTY_ROW)
     if len(cells) < width or _filled(cells[width:]):
         return BadRow(
             f"the row has {len(cells)} cells where {width} were expected; "
