@@ -19,6 +19,7 @@ from raytune_ft.pipeline.inputs import Inputs
 from raytune_ft.pipeline.status import SweepStatus
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.working_directory import WorkingDirectory
+from raytune_ft.speed.crowding import yielding_when_crowded
 from raytune_ft.stage.base import Stage, StageContext, StageTask
 from raytune_ft.stage.failures import explain
 from raytune_ft.stage.records import StageResult
@@ -157,7 +158,7 @@ def run_stage(
     """One rank's part in a stage: it fetches the inputs, runs the stage and sends the results."""
     folder = place.task.folder
     found_unsealed = folder.unsealed_checkpoints()  # they may lack nothing but the manifest
-    with place.synced(context.rank, context.first_on_node, barrier):
+    with place.synced(context.rank, context.first_on_node, barrier), yielding_when_crowded():
         stage = place.stage(settings)
         if place.task.gpu_memory_gb:
             from raytune_ft.models.devices import Device
