@@ -32,7 +32,7 @@ _LOOK_UP_SECONDS = 10
 
 def needed_variables(jobs: Sequence[Job], results: str) -> dict[str, str]:
     """Those that are set, of the hub's, the trackers', the storage's and those that the jobs refer to."""
-    token = ["HF_TOKEN"] if os.environ.get("HF_TOKEN") and _need_hub_token(jobs) else []
+    token = ["HF_TOKEN"] if os.environ.get("HF_TOKEN") and needs_hub_token(jobs) else []
     storage = _S3 if results.startswith("s3://") else ()
     return set_among([*token, "HF_ENDPOINT", *_of_trackers(jobs), *storage, *referenced_variables(jobs)])
 
@@ -62,8 +62,9 @@ def _of_trackers(jobs: Sequence[Job]) -> list[str]:
     return names
 
 
-def _need_hub_token(jobs: Sequence[Job]) -> bool:
-    if any(isinstance(stage, ExportStage) and stage.push for job in jobs for stage in job.stages.values()):
+def needs_hub_token(jobs: Sequence[Any]) -> bool:
+    """Of jobs, or of any other settings."""
+    if any(isinstance(value, ExportStage) and value.push for value in nested_values(jobs)):
         return True
     is_public = cache(_is_public)
     return not all(name == STAND_IN or is_public(kind, name) for kind, name in _repositories(jobs))

@@ -42,6 +42,11 @@ class Watcher:
 
     def finished(self, task: StageTask) -> None: ...
 
+    def counting(self, name: str, phase: str, done: int, total: int | None) -> None:
+        """Called every few hundred rows, while data is prepared or answered."""
+
+    def counted(self) -> None: ...
+
     def searching(self, sweep: SweepStatus, stopping: bool) -> None:
         """Called about once a second."""
 
@@ -90,7 +95,8 @@ class Executor(ABC):
         resources = self.job.resources.model_copy(update={"device": device or self.job.resources.device})
         # What an earlier release finished stays done, whatever today's checks would say of it.
         tasks = {name: task for name, task in tasks.items() if task.format != 1 or task.folder.result() is None}
-        for name, report in check_stages(self.job.model_copy(update={"resources": resources}), tasks).items():
+        job = self.job.model_copy(update={"resources": resources})
+        for name, report in check_stages(job, tasks, self.watcher).items():
             for fate in ("dropped", "truncated"):
                 for reason, count in report.get(fate, {}).items():
                     self.watcher.warn(f"{name}: {count:,} row(s) {fate}: {reason}")
