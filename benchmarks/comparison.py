@@ -47,8 +47,17 @@ class Store:
         return self.get(trial.side, asdict(trial), measure)
 
 
-def compare(ours: Trial, store: Store, peer_micro_batches: list[int] | None = None, quick: bool = False) -> Result:
-    """`peer_micro_batches` takes the place of the search. `quick` counts no FLOP, and gives our head one step."""
+def compare(
+    ours: Trial,
+    store: Store,
+    peer_micro_batches: list[int] | None = None,
+    quick: bool = False,
+    baseline: str | None = None,
+) -> Result:
+    """`peer_micro_batches` takes the place of the search. `quick` gives the peer with our head one GRPO step.
+
+    `baseline` names the package of an earlier commit.
+    """
     workload = ours.workload
     # A GPU's first step is mostly set-up, so there the second is the one to go by.
     probe = replace(ours, side="peer", steps=min(ours.steps, 1 + store.machine["cuda"]))
@@ -61,9 +70,15 @@ def compare(ours: Trial, store: Store, peer_micro_batches: list[int] | None = No
     sides = {"peer": store.run(replace(ours, side="peer", settings=best)), "ours": store.run(ours)}
     if "failed" in sides["peer"]:
         raise RunError(f"the peer could not run {workload.title}: {sides['peer']['failed']}")
-    if workload.kind != "drive" and workload.data != "text":  # with nothing to share, the head is all that we add
-        steps = probe.steps if quick else ours.steps
+    if workload.kind != "drive":
+        steps = probe.steps if quick and workload.kind == "grpo" else ours.steps
         sides["head"] = store.run(replace(ours, side="head", settings=best, steps=steps))
+    if not store.machine["cuda"]:
+        sides["portable"] = store.run(replace(ours, side="portable"))
+    if baseline and workload.kind not in ("drive", "orpo"):  # which call more of ours than `accelerate`
+        sides["baseline"] = store.run(replace(ours, side="baseline", package=baseline))
+    if store.machine["native_bf16"] and workload.kind == "sft":
+        sides["bf16"] = store.run(replace(ours, side="bf16"))
     # Continuous batching draws other random numbers, so then a plain first step stands in for the comparison.
     witness = sides["peer"]
     if best.get(CONTINUOUS):
@@ -71,7 +86,6 @@ def compare(ours: Trial, store: Store, peer_micro_batches: list[int] | None = No
     tolerance = 2e-3 if store.machine["dtype"] == "float32" else 5e-2
     return sides | {
         "tried": tried,
-        "first_step_flop": None if quick else store.run(replace(ours, steps=1, count_flop=True))["flop"],
         "differences": differences(sides["ours"]["logs"], witness["logs"], workload.compared, tolerance),
     }
 

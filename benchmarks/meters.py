@@ -5,12 +5,16 @@ import platform
 import resource
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from raytune_ft.speed.kernels import KERNELS
+from raytune_ft.speed.tree import build_tree
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -40,32 +44,43 @@ def machine() -> dict[str, Any]:
         "device": torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} threads of {cpu}",
         "cuda": CUDA,
         "dtype": str(DTYPE).removeprefix("torch."),
+        "native_bf16": not CUDA and _rate(torch.mm, 512, torch.bfloat16) > 1.5 * _rate(torch.mm, 512, torch.float32),
         "libraries": {name: importlib.metadata.version(name) for name in ("torch", "transformers", "trl", "peft")},
     }
 
 
 def matmul_peak() -> float:
-    """FLOP a second in the quickest of several large square products."""
-    size = 8192 if CUDA else 2048
-    left, right, product = torch.randn(3, size, size, device=DEVICE, dtype=DTYPE)
+    """FLOP a second in the quickest of many large square products, on any kernel."""
+    if CUDA:
+        return _rate(torch.mm, 8192, DTYPE)
+    return max(_rate(kernel, size, DTYPE) for kernel in (torch.mm, *KERNELS.values()) for size in (1024, 2048))
+
+
+def _rate(multiply: Callable[..., Any], size: int, dtype: torch.dtype) -> float:
+    left, right = torch.randn(2, size, size, device=DEVICE, dtype=dtype)
     times = []
-    for _ in range(8):
+    for _ in range(5):
         start = now()
-        torch.mm(left, right, out=product)
+        multiply(left, right)
         times.append(now() - start)
     return 2 * size**3 / min(times)
 
 
-class MatmulCounter(TorchDispatchMode):
-    """Counts the FLOP of matrix products. Fused attention kernels are left out, so the count errs low."""
-
-    flop = 0
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.overloadpacket.__name__
-        result = function(*args, **kwargs or {})
-        if name in ("mm", "bmm", "matmul", "linear", "_linear_pointwise"):
-            self.flop += 2 * result.numel() * args[0].shape[-1]
-        elif name in ("addmm", "addmm_", "baddbmm", "baddbmm_"):
-            self.flop += 2 * result.numel() * args[1].shape[-1]
-        return result
+def useful_flop(model: Any, rows: list[dict[str, Any]]) -> int:
+    """The products that one SFT or CPT step needs, whatever computes it: no padding, repeat or recomputation."""
+    ids, labels = (np.full((len(rows), max(len(row["input_ids"]) for row in rows)), -100) for _ in range(2))
+    for n, row in enumerate(rows):
+        ids[n, : len(row["input_ids"])] = row["input_ids"]
+        labels[n, : len(row["input_ids"])] = row.get("labels", row["input_ids"])
+    read = labels[:, 1:] != -100
+    tree = build_tree(ids[:, :-1], np.logical_or.accumulate(read[:, ::-1], axis=1)[:, ::-1])
+    scored, config = len(np.unique(tree.nodes[read])), model.config
+    # Attention has two products forward and four backward, over each token's earlier ones.
+    width = config.num_attention_heads * getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    flop = 12 * width * config.num_hidden_layers * int((tree.depth + 1).sum())
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            only_scored = "lm_head" in name or f".{config.num_hidden_layers - 1}.mlp." in name
+            products = 2 + layer.weight.requires_grad
+            flop += 2 * products * layer.weight.numel() * (scored if only_scored else len(tree))
+    return flop

@@ -4,6 +4,7 @@ from statistics import median
 
 from benchmarks.comparison import MICRO, Result
 from benchmarks.scaling import ANSWER, LAYERS
+from benchmarks.stages import TARGET_SECONDS
 from benchmarks.workloads import WORKLOADS
 
 
@@ -21,9 +22,9 @@ def speed_table(results: dict[str, Result]) -> str:
         "ours",
         "speed",
         "over all steps",
-        "target",
-        "speed if the peer has our head",
-        "share of matmul peak",
+        "a GPU would keep",
+        "of matmul peak",
+        "targets",
         "results",
     ]
     return _table(header, [_speed_row(name, result) for name, result in results.items()])
@@ -37,19 +38,54 @@ def _speed_row(name: str, result: Result) -> list[str]:
         f"{median(ours):.3g} s",
         ratio(peer, ours),
         ratio([sum(peer)], [sum(ours)]),
-        f"{workload.target:g}×",
-        ratio(result["head"]["seconds"], ours) if "head" in result else "",
-        f"{result['first_step_flop'] / ours[0] / result['matmul_peak']:.0%}" if result["first_step_flop"] else "",
+        _versus(result, "head" if "head" in result else "peer", "portable"),
+        _share(result, "ours"),
+        workload.targets,
         "DIFFER" if result["differences"] else "agree",
     ]
 
 
-def memory_table(results: dict[str, Result]) -> str:
+def baseline_table(results: dict[str, Result], reference: str) -> str:
     rows = [
-        [WORKLOADS[name].title, _memory(result["peer"]), _memory(result["ours"]), _search(result)]
+        [
+            WORKLOADS[name].title,
+            f"{median(result['baseline']['seconds']):.3g} s",
+            _share(result, "baseline"),
+            _memory(result["baseline"]),
+            *(_versus(result, "baseline", side) for side in ("ours", "portable", "bf16")),
+        ]
+        for name, result in results.items()
+        if "baseline" in result
+    ]
+    header = ["work", reference, "its share of matmul peak", "its memory", "our speed", "a GPU would keep", "in bf16"]
+    return _table(header, rows)
+
+
+def _versus(result: Result, slower: str, faster: str) -> str:
+    return ratio(result[slower]["seconds"], result[faster]["seconds"]) if faster in result else ""
+
+
+def _share(result: Result, side: str) -> str:
+    rates = [flop / time for flop, time in zip(result[side].get("flop", ()), result[side]["seconds"], strict=False)]
+    return f"{median(rates) / result['matmul_peak']:.0%}" if rates else ""
+
+
+def memory_table(results: dict[str, Result]) -> str:
+    rows = []
+    for name, result in results.items():
+        peer, ours = result["peer"], result["ours"]
+        shares = f"{ours['peak'] / peer['peak']:.0%} ({_added(ours) / max(1, _added(peer)):.0%})"
+        rows.append([WORKLOADS[name].title, _memory(peer), _memory(ours), shares, _search(result)])
+    return _table(["work", "peer's peak (over loaded)", "ours", "ours of the peer's", "peer's settings tried"], rows)
+
+
+def stages_table(results: dict[str, Result]) -> str:
+    rows = [
+        [name, f"{result['first']:.1f} s", ", ".join(f"{seconds:.1f} s" for seconds in result["seconds"])]
         for name, result in results.items()
     ]
-    return _table(["work", "peer's peak (over loaded)", "our peak (over loaded)", "peer's settings tried"], rows)
+    title = f"One-step stages of a tiny model. A GPU would keep this. Target: {TARGET_SECONDS} s after the first.\n\n"
+    return title + _table(["code", "the first stage, with Ray's start", "each later stage"], rows)
 
 
 def scaling_table(points: list[Result]) -> str:
@@ -69,7 +105,11 @@ def scaling_table(points: list[Result]) -> str:
 
 
 def _memory(side: Result) -> str:
-    return f"{side['peak'] / 1e9:.2f} GB ({(side['peak'] - side['loaded']) / 1e9:.2f})"
+    return f"{side['peak'] / 1e9:.2f} GB ({_added(side) / 1e9:.2f})"
+
+
+def _added(side: Result) -> int:
+    return side["peak"] - side["loaded"]
 
 
 def _search(result: Result) -> str:

@@ -1,6 +1,8 @@
 """One measurement: a workload on one side, in this process."""
 
+import importlib
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -17,8 +19,13 @@ from raytune_ft.envs.settings import EnvEval, EnvSpec
 from raytune_ft.evaluation.episodes import evaluate_episodes
 from raytune_ft.rewards.service import Scorers, as_text, score_groups
 from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.speed import attention, kernels, sharing
+from raytune_ft.speed.crowding import yielding_when_crowded
+from raytune_ft.speed.sampling.switches import replaced
 
 _LONGEST_ACTION = 48
+_OURS = ("ours", "portable", "bf16")
+_WEIGHTS = {"rover": {"action_format": 0.2, "env_return": 1.0}, "prompts": {"code_quality": 1.0}}
 
 
 def measure(trial: Trial) -> dict[str, Any]:
@@ -27,30 +34,41 @@ def measure(trial: Trial) -> dict[str, Any]:
         for weight in model.parameters():
             weight.sum()  # weights mapped from a file count as memory only once they have been read
     loaded = meters.memory_in_use()
-    counter = meters.MatmulCounter() if trial.count_flop else None
     run = _drive if trial.workload.kind == "drive" else _train
-    result = run(trial, model, tokenizer, counter or nullcontext())
-    return result | {"loaded": loaded, "peak": meters.peak_memory(), "flop": counter and counter.flop}
+    as_on_a_gpu = [(attention, "CPU_CAUSAL_FROM", 0), (sharing, "CPU_CAUSAL_FROM", 0)]
+    if trial.side == "portable":
+        kernels.use(kernels.DEFAULT)
+    with (
+        replaced(as_on_a_gpu if trial.side == "portable" else []),
+        yielding_when_crowded() if trial.side in _OURS else nullcontext(),  # as in a stage
+    ):
+        result = run(trial, model, tokenizer) | {"loaded": loaded, "peak": meters.peak_memory()}
+    if trial.workload.kind == "sft":
+        size = trial.workload.batch
+        result["flop"] = [meters.useful_flop(model, trial.rows[n * size : (n + 1) * size]) for n in range(trial.steps)]
+    return result
 
 
 class _StepClock(TrainerCallback):
     def __init__(self) -> None:
         self.seconds: list[float] = []
+        self.cpu_seconds: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.start = meters.now()
+        self.start, self.cpu_start = meters.now(), time.process_time()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(meters.now() - self.start)
+        self.cpu_seconds.append(time.process_time() - self.cpu_start)
 
 
-def _train(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str, Any]:
+def _train(trial: Trial, model: Any, tokenizer: Any) -> dict[str, Any]:
     workload, clock = trial.workload, _StepClock()
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "output_dir": scratch,
             "use_cpu": not meters.CUDA,
-            "bf16": torch.bfloat16 == meters.DTYPE,
+            "bf16": torch.bfloat16 == meters.DTYPE or trial.side == "bf16",
             "max_steps": trial.steps,
             "gradient_accumulation_steps": workload.batch // trial.settings["per_device_train_batch_size"],
             "lr_scheduler_type": "constant",
@@ -64,25 +82,25 @@ def _train(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str,
         if workload.kind == "orpo" and trial.side != "peer":
             trainer = _our_orpo(model, tokenizer, trial.rows, settings)
         else:
-            reward = _reward(workload.data == "rover")
+            reward = _reward(workload.data)
             trainer = peer.trainer(workload.kind, model, tokenizer, trial.rows, settings, reward)
         start = meters.now()
-        _speed_up(trainer, trial.side)
+        _speed_up(trainer, trial)
         check = meters.now() - start
         trainer.add_callback(clock)
         torch.manual_seed(0)
-        with counting:
-            trainer.train()
-    return {"seconds": clock.seconds, "check_seconds": check, "logs": trainer.state.log_history[: trial.steps]}
+        trainer.train()
+    logs = trainer.state.log_history[: trial.steps]
+    return {"seconds": clock.seconds, "cpu_seconds": clock.cpu_seconds, "check_seconds": check, "logs": logs}
 
 
-def _speed_up(trainer: Any, side: str) -> None:
-    if side == "ours":
-        from raytune_ft import accelerate
-
-        if reason := accelerate(trainer).reason:
-            raise RunError(f"the fast path fell back: {reason}")
-    elif side == "head":
+def _speed_up(trainer: Any, trial: Trial) -> None:
+    if trial.side in (*_OURS, "baseline"):
+        accelerate = importlib.import_module(f"{trial.package}.speed.accelerate").accelerate
+        path = accelerate(trainer, kernels.DEFAULT) if trial.side == "portable" else accelerate(trainer)
+        if path.reason:
+            raise RunError(f"the fast path fell back: {path.reason}")
+    elif trial.side == "head":
         from raytune_ft.speed.checks import causal_lm
         from raytune_ft.speed.fused import checked_forward, has_fused_head
 
@@ -106,9 +124,9 @@ def _our_orpo(model: Any, tokenizer: Any, rows: list[dict], settings: dict[str, 
     return LossTrainer(terms, model, arguments, pair_batch, rows, processing_class=tokenizer)
 
 
-def _reward(rover: bool) -> Callable[..., list[float]]:
+def _reward(data: str) -> Callable[..., list[float]]:
+    rover, weights = data == "rover", _WEIGHTS.get(data, {})
     scorers, env = InProcessPool(Scorers), EnvSpec(use="rover") if rover else None
-    weights = {"action_format": 0.2, "env_return": 1.0} if rover else {"code_quality": 1.0}
     rewards = {name: RewardSpec(use=name) for name in weights}
 
     def reward(completions: list, completion_ids: list, log_metric: Any, **columns: Any) -> list[float]:
@@ -117,7 +135,7 @@ def _reward(rover: bool) -> Callable[..., list[float]]:
         groups = [
             (row, [as_text(text)], [ids]) for row, text, ids in zip(rows, completions, completion_ids, strict=True)
         ]
-        scores = score_groups(scorers, rewards, env, groups).result()
+        scores = score_groups(scorers, rewards, env, groups).result() if rewards else [{}] * len(groups)
         totals = [sum(weight * (each[name][0] or 0.0) for name, weight in weights.items()) for each in scores]
         if rover:
             return totals
@@ -127,11 +145,11 @@ def _reward(rover: bool) -> Callable[..., list[float]]:
     return reward
 
 
-def _drive(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str, Any]:
+def _drive(trial: Trial, model: Any, tokenizer: Any) -> dict[str, Any]:
     """A step is one turn of every episode. The adapter is merged, which is the peer's best."""
     model = model.merge_and_unload().eval()
     seconds, logs = [], []
-    if trial.side == "ours":
+    if trial.side in _OURS:
         from raytune_ft.speed.sampling.generator import Generator
 
         generator = Generator(model, [tokenizer.eos_token_id], tokenizer.pad_token_id)
@@ -142,7 +160,7 @@ def _drive(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str,
         chats = [each.prompt for each in waiting]
         start = meters.now()
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-        if trial.side == "ours":
+        if trial.side in _OURS:
             answers = generator.generate(prompts, _LONGEST_ACTION)
         else:
             size = trial.settings["per_device_train_batch_size"]
@@ -153,10 +171,6 @@ def _drive(trial: Trial, model: Any, tokenizer: Any, counting: Any) -> dict[str,
         logs.append({"answers": texts})
         return texts
 
-    with counting:
-        evaluate_episodes(
-            policy,
-            InProcessPool(Simulators),
-            EnvEval(env="rover", episodes=trial.workload.batch // 3, max_steps=trial.steps),
-        )
+    episodes = EnvEval(env="rover", episodes=trial.workload.batch // 3, max_steps=trial.steps)
+    evaluate_episodes(policy, InProcessPool(Simulators), episodes)
     return {"seconds": seconds, "logs": logs}

@@ -15,6 +15,7 @@ from raytune_ft.envs.settings import EnvData
 SHIPPED = Path(__file__).parent.parent / "data"
 DATA_FILES = {
     "prompts": SHIPPED / "swarm" / "prompts.jsonl",
+    "questions": SHIPPED / "instructions.jsonl",
     "pairs": SHIPPED / "orpo" / "pairs.jsonl",
     "instructions": SHIPPED / "instructions.jsonl",
     "text": SHIPPED / "knowledge" / "corpus",
@@ -25,13 +26,14 @@ DATA_FILES = {
 class Workload:
     title: str
     kind: str  # TRL's trainer, or "drive"
-    target: float  # our speed over the peer's, for SmolLM2-135M on a CPU
+    targets: str  # for SmolLM2-135M on a CPU; a ratio is to the peer unless it says otherwise
     data: str  # a key of DATA_FILES, or "rover"
     batch: int  # rows in an optimizer step: answers in GRPO, episodes in an evaluation
     settings: dict[str, Any] = field(default_factory=dict)
     lora: dict[str, Any] | None = field(default_factory=LORA.copy)
     warm_up: str | None = None  # the scripted driver whose adapter it starts from
     compared: tuple[str, ...] = ("loss", "grad_norm")
+    peer_micro_batch: int | None = None  # the best that a search has found on two CPU cores, if not the whole batch
 
 
 # Not the entropy: TRL logs a mean of micro-batch means, which changes with the micro-batch size.
@@ -41,30 +43,48 @@ WORKLOADS = {
     "grpo-rover": Workload(
         "GRPO, rover",
         "grpo",
-        4.0,
+        "10×; a third of the memory",
         "rover",
         8,
         {"num_generations": 8, "beta": 0.04, "max_completion_length": 48, "learning_rate": 5e-5},
         warm_up="sloppy",
         compared=_SAMPLED,
+        peer_micro_batch=2,
+    ),
+    "grpo-questions": Workload(
+        "GRPO, questions",
+        "grpo",
+        "1.5× cb58c61",
+        "questions",
+        8,
+        {"num_generations": 8, "max_completion_length": 64, "learning_rate": 5e-6},
+        compared=_SAMPLED,
     ),
     "grpo-swarm": Workload(
         "GRPO, long answers",
         "grpo",
-        1.5,
+        "1.5×",
         "prompts",
         8,
         {"num_generations": 8, "max_completion_length": 128, "learning_rate": 5e-6},
         compared=_SAMPLED,
     ),
-    "drive": Workload("Episode evaluation", "drive", 4.0, "rover", 24, warm_up="rule", compared=("answers",)),
-    "sft-rover": Workload("SFT, rover", "sft", 2.5, "rover", 8, {"learning_rate": 2e-4}),
-    "dpo": Workload("DPO", "dpo", 1.4, "pairs", 1, {"learning_rate": 5e-6}),
+    "drive": Workload("Episode evaluation", "drive", "4×", "rover", 24, warm_up="rule", compared=("answers",)),
+    "sft-rover": Workload("SFT, rover", "sft", "2.5×", "rover", 8, {"learning_rate": 2e-4}),
+    "dpo": Workload("DPO", "dpo", "1.4×", "pairs", 1, {"learning_rate": 5e-6}),
     # TRL's likelihood term counts the prompt and ours doesn't, so only the other term can agree, and only while the
     # weights do: hence no learning rate.
-    "orpo": Workload("ORPO", "orpo", 1.4, "pairs", 1, {"learning_rate": 0.0}, compared=("log_odds_ratio",)),
-    "sft": Workload("SFT, instructions", "sft", 1.1, "instructions", 4, {"learning_rate": 2e-4}),
-    "cpt": Workload("CPT, every weight", "sft", 0.97, "text", 1, {"learning_rate": 2e-5}, lora=None),
+    "orpo": Workload("ORPO", "orpo", "1.4×", "pairs", 1, {"learning_rate": 0.0}, compared=("log_odds_ratio",)),
+    "sft": Workload(
+        "SFT, instructions",
+        "sft",
+        "70% of the matmul rate; 1.25× cb58c61",
+        "instructions",
+        4,
+        {"learning_rate": 2e-4},
+        peer_micro_batch=1,
+    ),
+    "cpt": Workload("CPT, every weight", "sft", "70% of the matmul rate", "text", 1, {"learning_rate": 2e-5}, None),
 }
 
 

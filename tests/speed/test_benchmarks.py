@@ -7,14 +7,15 @@ import pytest
 
 import benchmarks
 from benchmarks.comparison import MICRO, compare, differences
-from benchmarks.report import ratio
+from benchmarks.meters import useful_flop
+from benchmarks.report import ratio, speed_table
 from benchmarks.trial import Trial
 from benchmarks.workloads import DATA_FILES, WORKLOADS, load_rows
-from tests.tiny import save_tiny
+from tests.tiny import save_tiny, tiny_model
 
 
 class InProcess:
-    machine = {"cuda": False, "dtype": "float32"}  # noqa: RUF012
+    machine = {"cuda": False, "dtype": "float32", "native_bf16": False}  # noqa: RUF012
 
     def run(self, trial):
         return trial.run() | {"settings": trial.settings}
@@ -28,8 +29,19 @@ def test_the_sides_of_a_comparison_agree(tmp_path):
     result = compare(trial, InProcess())
     assert result["differences"] == []
     assert [each["settings"][MICRO] for each in result["tried"]] == [2, 1]
-    assert [len(result[side]["seconds"]) for side in ("peer", "head", "ours")] == [2, 2, 2]
-    assert result["first_step_flop"] > 0
+    assert [len(result[side]["seconds"]) for side in ("peer", "head", "ours", "portable")] == [2, 2, 2, 2]
+    assert "agree" in speed_table({"orpo": result})
+
+
+def test_useful_flop_count_shared_tokens_once_and_the_head_only_at_labels():
+    rows = [
+        {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, -100, 8]},
+        {"input_ids": [5, 9, 4], "labels": [-100, 9, 4]},
+    ]
+    model = tiny_model(num_hidden_layers=1).requires_grad_(False)
+    attention, mlp, head = 2 * 64 * 64 + 2 * 64 * 32, 3 * 64 * 128, 64 * 448
+    # The tokens 5, 6, 7 and 9 are run, and see 1, 2, 3 and 2 keys. 5, 7 and 9 predict a label.
+    assert useful_flop(model, rows) == 4 * (4 * attention + 3 * (mlp + head)) + 12 * 64 * 8
 
 
 def test_every_benchmark_can_be_imported():
