@@ -75,7 +75,8 @@ def compare(
         sides["head"] = store.run(replace(ours, side="head", settings=best, steps=steps))
     if not store.machine["cuda"]:
         sides["portable"] = store.run(replace(ours, side="portable"))
-    if baseline and workload.kind not in ("drive", "orpo"):  # which call more of ours than `accelerate`
+    only_accelerates = workload.kind not in ("drive", "orpo") and workload.data != "tools"
+    if baseline and only_accelerates:
         sides["baseline"] = store.run(replace(ours, side="baseline", package=baseline))
     if store.machine["native_bf16"] and workload.kind == "sft":
         sides["bf16"] = store.run(replace(ours, side="bf16"))

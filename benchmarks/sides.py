@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from benchmarks import meters, peer
+from benchmarks import meters, peer, tool_use
 from benchmarks.trial import Trial
 from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import InProcessPool
@@ -81,6 +81,9 @@ def _train(trial: Trial, model: Any, tokenizer: Any) -> dict[str, Any]:
         }
         if workload.kind == "orpo" and trial.side != "peer":
             trainer = _our_orpo(model, tokenizer, trial.rows, settings)
+        elif workload.data == "tools":
+            side = "ours" if trial.side in _OURS else "peer"
+            trainer = tool_use.trainer(side, model, tokenizer, trial.rows, settings)
         else:
             reward = _reward(workload.data)
             trainer = peer.trainer(workload.kind, model, tokenizer, trial.rows, settings, reward)

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import tool_use
 from benchmarks.processes import in_own_process
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.files import atomic_folder, cache_folder
@@ -18,15 +19,18 @@ TRAINING = {"max_steps": 24, "per_device_train_batch_size": 8, "learning_rate": 
 
 def warm_adapter(model: str, driver: str) -> Path:
     """Trains it unless the cache holds one for this model and these demonstrations."""
-    rows = demonstrations(InProcessPool(Simulators), EnvData(env="rover", driver=driver), seed=0)
-    folder = cache_folder() / "benchmarks" / f"warm-{digest_of([model, rows, LORA, TRAINING])[:16]}"
+    if driver == "tools":
+        rows, training = in_own_process(tool_use.demonstrations, model), tool_use.TRAINING
+    else:
+        rows, training = demonstrations(InProcessPool(Simulators), EnvData(env="rover", driver=driver), 0), TRAINING
+    folder = cache_folder() / "benchmarks" / f"warm-{digest_of([model, rows, LORA, training])[:16]}"
     if not folder.exists():
         print(f"Training the warm-up adapter on the '{driver}' driver, once.", file=sys.stderr)
-        in_own_process(_train, model, rows, folder)
+        in_own_process(_train, model, rows, training, folder)
     return folder
 
 
-def _train(model: str, rows: list[dict], folder: Path) -> None:
+def _train(model: str, rows: list[dict], training: dict, folder: Path) -> None:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -46,7 +50,7 @@ def _train(model: str, rows: list[dict], folder: Path) -> None:
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **TRAINING,
+            **training,
         )
         trainer = SFTTrainer(model, settings, train_dataset=Dataset.from_list(rows), peft_config=LoraConfig(**LORA))
         accelerate(trainer)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks import tool_use
 from benchmarks.warmup import LORA
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.pools import InProcessPool
@@ -27,7 +28,7 @@ class Workload:
     title: str
     kind: str  # TRL's trainer, or "drive"
     targets: str  # for SmolLM2-135M on a CPU; a ratio is to the peer unless it says otherwise
-    data: str  # a key of DATA_FILES, or "rover"
+    data: str  # a key of DATA_FILES, "rover" or "tools"
     batch: int  # rows in an optimizer step: answers in GRPO, episodes in an evaluation
     settings: dict[str, Any] = field(default_factory=dict)
     lora: dict[str, Any] | None = field(default_factory=LORA.copy)
@@ -69,6 +70,16 @@ WORKLOADS = {
         {"num_generations": 8, "max_completion_length": 128, "learning_rate": 5e-6},
         compared=_SAMPLED,
     ),
+    "grpo-tools": Workload(
+        "GRPO, three turns with a tool",
+        "grpo",
+        "4×",
+        "tools",
+        8,
+        {"num_generations": 8, "max_completion_length": 256, "max_tool_calling_iterations": 2, "learning_rate": 5e-5},
+        warm_up="tools",
+        compared=(*_SAMPLED, "turns"),
+    ),
     "drive": Workload("Episode evaluation", "drive", "4×", "rover", 24, warm_up="rule", compared=("answers",)),
     "sft-rover": Workload("SFT, rover", "sft", "2.5×", "rover", 8, {"learning_rate": 2e-4}),
     "dpo": Workload("DPO", "dpo", "1.4×", "pairs", 1, {"learning_rate": 5e-6}),
@@ -98,6 +109,8 @@ def load_rows(workload: Workload, model: str, file: Path | None, steps: int) -> 
 
     if workload.kind == "drive":
         return []
+    if workload.data == "tools":
+        return tool_use.questions(workload.batch // workload.settings["num_generations"] * steps)
     tokenizer = AutoTokenizer.from_pretrained(model)
     if file is None:
         make = states if workload.kind == "grpo" else demonstrations
