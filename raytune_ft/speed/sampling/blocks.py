@@ -47,7 +47,7 @@ class Costs:
         return self.padded(count + -count % self.tile) if self.static or count > self.tile // 2 else count
 
 
-_CPU = Costs(pass_overhead=24, tile=8, pass_tokens=512, attention_call=4_000, scratch_floats=2**26, static=False)
+_CPU = Costs(pass_overhead=16, tile=8, pass_tokens=512, attention_call=4_000, scratch_floats=2**26, static=False)
 _GPU = Costs(pass_overhead=256, tile=16, pass_tokens=2048, attention_call=2**20, scratch_floats=2**27, static=True)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raytune_ft.speed.checks import causal_lm
-from raytune_ft.speed.sampling import attention, llama
+from raytune_ft.speed.sampling import attention, half_weights, llama
 from raytune_ft.speed.sampling.blocks import Run, costs_of, plan
 from raytune_ft.speed.sampling.cache import Path, PrefixCache
 from raytune_ft.speed.sampling.choice import to_device
@@ -30,6 +30,7 @@ class TreeModel:
         self.passes = self.tokens = 0
         configs = (vars(module).get("config") for module in self.model.modules())
         self._configs = list({id(c): c for c in configs if hasattr(c, "_attn_implementation")}.values())
+        self._halves: half_weights.HalfWeights | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -37,6 +38,7 @@ class TreeModel:
         self.cache = PrefixCache()
         self._graphs = Graphs()
         self._decoder: llama.Decoder | None = None
+        self._small_passes = 0
 
     def logits(self, paths: Sequence[Path], counts: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
         """The logits after the last `count` nodes of each path, as (slots, [slots, vocabulary]) pass by pass."""
@@ -76,8 +78,7 @@ class TreeModel:
         return output.logits[0]
 
     def _forward(self, runs: list[Run], slots: np.ndarray, keep: np.ndarray) -> Tensor:
-        if not self.cache.computed.any() and llama.serves(self.model):
-            self._decoder = llama.Decoder(self.model)
+        self._prepare_decoder(len(slots))
         arrays = self._inputs(runs, slots, keep)
         inputs = to_device(np.concatenate([array.ravel() for array in arrays]), self.device)
         shapes = tuple(array.shape for array in arrays)
@@ -94,6 +95,16 @@ class TreeModel:
         self.passes += 1
         self.tokens += len(slots)
         return logits[: len(keep)].to(torch.float32).contiguous()
+
+    def _prepare_decoder(self, tokens: int) -> None:
+        if not self.cache.computed.any() and llama.serves(self.model):
+            self._decoder = llama.Decoder(self.model, self._halves)
+        self._small_passes += tokens <= half_weights.FEW_TOKENS
+        due = self._decoder and not self._halves and self._small_passes == half_weights.PAYS_AFTER_PASSES
+        # The copies round otherwise, and a resumed run would start without them.
+        if due and half_weights.can_copy(self.model) and not torch.are_deterministic_algorithms_enabled():
+            self._halves = half_weights.HalfWeights()
+            self._decoder = llama.Decoder(self.model, self._halves)
 
     def _inputs(self, runs: list[Run], slots: np.ndarray, keep: np.ndarray) -> list[np.ndarray]:
         """What `run` takes apart again. It goes to the device in one copy."""

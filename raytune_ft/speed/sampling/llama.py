@@ -1,9 +1,10 @@
 """The Llama family's forward pass in few operators, since a pass of few tokens is mostly the cost of issuing them.
 
-It reads the model's weights where they lie. Only the adapters are copied, to join those that share an input.
+Layers that share an input run as one product.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from raytune_ft.speed import kernels
 from raytune_ft.speed.checks import configured_windows
 from raytune_ft.speed.projections import Projection
 from raytune_ft.speed.sampling.attention import CachedAttention
+from raytune_ft.speed.sampling.half_weights import FEW_TOKENS, HalfWeights
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -32,14 +34,15 @@ def serves(lm: Any) -> bool:
 class Decoder:
     """For one set of weights."""
 
-    def __init__(self, lm: Any) -> None:
+    def __init__(self, lm: Any, halves: HalfWeights | None) -> None:
         kernels.choose(lm)
+        linear = partial(_linear, halves)
         self._embed, self._rotary = lm.model.embed_tokens, lm.model.rotary_emb
         # Llama ignores a `sliding_window` in its config.
         windows = {} if type(lm) is LlamaForCausalLM else configured_windows(lm.config)
         layers = lm.model.layers[: lm.config.num_hidden_layers]
-        self._layers = [_Layer(layer, windows.get(index)) for index, layer in enumerate(layers)]
-        self._norm, self._head = _norm(lm.model.norm), _linear(lm.lm_head)
+        self._layers = [_Layer(layer, windows.get(index), linear) for index, layer in enumerate(layers)]
+        self._norm, self._head = _norm(lm.model.norm), linear(lm.lm_head)
 
     def __call__(self, ids: Tensor, positions: Tensor, keep: Tensor, attend: CachedAttention) -> Tensor:
         """The logits of the tokens at `keep`."""
@@ -53,14 +56,14 @@ class Decoder:
 
 
 class _Layer:
-    def __init__(self, layer: Any, window: int | None) -> None:
+    def __init__(self, layer: Any, window: int | None, linear: Callable[..., Operation]) -> None:
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
         self._heads, self._key_heads = config.num_attention_heads, config.num_key_value_heads
         self._size, self._scale, self._window = attention.head_dim, attention.scaling, window
         self._attention_norm, self._mlp_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
         self._head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
-        self._qkv, self._out = _linear(attention.q_proj, attention.k_proj, attention.v_proj), _linear(attention.o_proj)
-        self._gate_up, self._down = _linear(mlp.gate_proj, mlp.up_proj), _linear(mlp.down_proj)
+        self._qkv, self._out = linear(attention.q_proj, attention.k_proj, attention.v_proj), linear(attention.o_proj)
+        self._gate_up, self._down = linear(mlp.gate_proj, mlp.up_proj), linear(mlp.down_proj)
 
     def __call__(self, hidden: Tensor, cos: Tensor, signed_sin: Tensor, attend: CachedAttention) -> Tensor:
         qkv = self._qkv(self._attention_norm(hidden)).contiguous()
@@ -84,25 +87,41 @@ def _norm(module: Any) -> Operation:
     return lambda x: rms_norm(x, weight.shape, weight, epsilon) if x.dtype == weight.dtype else module(x)
 
 
-def _linear(*layers: Any) -> Operation:
-    """The layers' outputs side by side: one product for their weights, and two for all their adapters."""
+def _linear(halves: HalfWeights | None, *layers: Any) -> Operation:
+    """The layers' outputs side by side."""
     projection = Projection(layers) if all(hasattr(layer, "out_features") for layer in layers) else None
     weight = layers[0].weight
     # A 16-bit model's adapters run in 16 bits, as they do in training.
     with torch.autocast(weight.device.type, enabled=weight.dtype in (torch.float16, torch.bfloat16)):
         if not (projection and projection.usable()):  # such as 4-bit weights, or DoRA
             return layers[0] if len(layers) == 1 else lambda x: torch.cat([layer(x) for layer in layers], 1)
-    matrix, adapters = projection.matrix(), projection.adapters()
-    bias = None if projection.bases[0].bias is None else torch.cat([base.bias for base in projection.bases])
+    return _Linear(projection, halves)
 
-    def base(x: Tensor) -> Tensor:
-        return kernels.product(x, matrix) if bias is None else kernels.product(x, matrix).add_(bias)
 
-    if not adapters:
-        return base
-    down = torch.cat([adapter.down for adapter in adapters]).to(matrix.dtype).T
-    up, top = matrix.new_zeros(down.shape[1], len(matrix)), 0
-    for adapter in adapters:
-        up[top : top + len(adapter.down), adapter.columns] = adapter.up.T * adapter.scale
-        top += len(adapter.down)
-    return lambda x: torch.addmm(base(x), torch.mm(x, down), up)
+class _Linear:
+    """One product for the layers' weights, and two for all their adapters."""
+
+    def __init__(self, projection: Projection, halves: HalfWeights | None) -> None:
+        self._matrix = matrix = projection.matrix()
+        self._copy = halves.of(projection.layers[0], matrix) if halves else None
+        self._bias = None if projection.bases[0].bias is None else torch.cat([base.bias for base in projection.bases])
+        self._adapter = None
+        if adapters := projection.adapters():
+            down = torch.cat([adapter.down for adapter in adapters]).to(matrix.dtype).T
+            up, top = matrix.new_zeros(down.shape[1], len(matrix)), 0
+            for adapter in adapters:
+                up[top : top + len(adapter.down), adapter.columns] = adapter.up.T * adapter.scale
+                top += len(adapter.down)
+            self._adapter = down, up
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._copy and x.shape[0] <= FEW_TOKENS:
+            y, factor = self._copy.scaled_product(x), 1 / self._copy.scale
+        else:
+            y, factor = kernels.product(x, self._matrix), 1
+        if self._adapter:
+            down, up = self._adapter
+            y.addmm_(torch.mm(x, down), up, beta=factor)
+        elif factor != 1:
+            y.mul_(factor)
+        return y if self._bias is None else y.add_(self._bias)
