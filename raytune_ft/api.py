@@ -69,6 +69,15 @@ class Comparison(Record, RowCounts):
     cut_off: tuple[int, int]  # answers of each model
 
 
+class Predictions(Record, RowCounts):
+    """What `predict` wrote. As a mapping it has all that `predict --json` prints."""
+
+    out: Path
+    answered: int
+    unanswered: dict[str, int]  # rows with no prompt, by reason
+    cut_off: int
+
+
 def run(
     job: JobSource,
     overrides: Overrides = None,
@@ -129,7 +138,7 @@ def sweep(
         return run_status(plan.store)
 
 
-def check(job: JobSource, overrides: Overrides = None) -> CheckReport:
+def check(job: JobSource, overrides: Overrides = None, *, watcher: Watcher | None = None) -> CheckReport:
     """Validates a job and its data, and says what would be trained on. Starts no Ray and loads no weights."""
     from raytune_ft.config.job import Job
     from raytune_ft.pipeline.sweep.plan import SweepPlan
@@ -142,8 +151,10 @@ def check(job: JobSource, overrides: Overrides = None) -> CheckReport:
         from raytune_ft.pipeline.checks import check_stages
         from raytune_ft.pipeline.store import RunStore
         from raytune_ft.pipeline.tasks import plan_tasks
+        from raytune_ft.report.progress import LineWatcher
 
-        stages = check_stages(parsed, plan_tasks(parsed, RunStore.for_job(parsed)), will_run=False)
+        tasks = plan_tasks(parsed, RunStore.for_job(parsed))
+        stages = check_stages(parsed, tasks, watcher or LineWatcher(), will_run=False)
         return CheckReport.from_json({"stages": stages}, warnings=warnings)
 
 
@@ -276,6 +287,38 @@ def compare(
         from raytune_ft.pipeline.evaluations import compare_models
 
         return Comparison.from_json(compare_models(first, second, reference, source, request, note))
+
+
+def predict(
+    model: Place,
+    data: Place,
+    *,
+    out: Place,
+    column: str = "prediction",
+    top_k: int | None = None,
+    max_tokens: int | None = None,
+    settings: Overrides = None,
+    as_trained: bool = True,
+    workers: int | None = None,
+    stage: str | None = None,
+    endpoint: str | None = None,
+    llama_cpp: Place | None = None,
+    trust_remote_code: bool = False,
+    watcher: Watcher | None = None,
+) -> Predictions:
+    """Writes every row of `data` to `out`, in order, with the model's greedy answer added. Only `workers` starts Ray.
+
+    The arguments are the flags of `raytune-ft predict`, and `settings` is its `--set`.
+    """
+    from raytune_ft.launch.prediction import predict_file
+    from raytune_ft.pipeline.predictor import Predictor
+    from raytune_ft.report.progress import LineWatcher
+
+    with isolated():
+        predictor = Predictor.of(_name(model), stage, endpoint, llama_cpp, trust_remote_code, max_tokens, top_k)
+        watcher = watcher or LineWatcher()
+        source = predictor.source(os.fspath(data), settings, as_trained, watcher.note)
+        return Predictions.from_json(predict_file(predictor, source, Path(out), column, workers, watcher))
 
 
 def _name(model: Place) -> str:

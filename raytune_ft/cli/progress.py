@@ -45,6 +45,12 @@ class TerminalWatcher(LineWatcher):
         super().finished(task)
         self._end_display()
 
+    def counted(self) -> None:
+        super().counted()
+        if self._live:
+            self._live.transient = True
+        self._end_display()
+
     def searching(self, sweep: SweepStatus, stopping: bool) -> None:
         if err.is_terminal:
             self._draw(trials_table(sweep, "Stopping (again to abort)" if stopping else None), transient=True)

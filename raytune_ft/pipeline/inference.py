@@ -117,14 +117,14 @@ def is_gguf(model: str) -> bool:
 
 def model_folder(model: str) -> Path | None:
     """Where its origin.json would be. None for a hub name."""
-    return _gguf_file(model).with_name("merged") if is_gguf(model) else find_model(model).folder
+    return gguf_file(model).with_name("merged") if is_gguf(model) else find_model(model).folder
 
 
 def local_spec(model: str, trust_remote_code: bool) -> ModelSpec | None:
     """What has its tokenizer and history. For a GGUF file that is the merged model beside it, if there is one."""
     if not is_gguf(model):
         return find_pinned(model, trust_remote_code)
-    merged = _gguf_file(model).with_name("merged")
+    merged = gguf_file(model).with_name("merged")
     return (
         ModelSpec(path=str(merged), trust_remote_code=trust_remote_code) if (merged / "config.json").exists() else None
     )
@@ -191,7 +191,7 @@ def answering(
     elif is_gguf(model):
         from raytune_ft.export.served import gguf_sampler
 
-        with gguf_sampler(_gguf_file(model), max_new_tokens, llama_cpp, temperature=temperature) as sampler:
+        with gguf_sampler(gguf_file(model), max_new_tokens, llama_cpp, temperature=temperature) as sampler:
             yield sampler
     else:
         spec = find_pinned(model, trust_remote_code)
@@ -206,8 +206,8 @@ def score_gguf_file(
     from raytune_ft.export.served import score_gguf
 
     tokenizer_of = find_pinned(tokenizer, trust_remote_code) if tokenizer else None
-    return score_gguf(_gguf_file(model), [source], tokenizer_of, llama_cpp)
+    return score_gguf(gguf_file(model), [source], tokenizer_of, llama_cpp)
 
 
-def _gguf_file(model: str) -> Path:
+def gguf_file(model: str) -> Path:
     return download_model(model) if is_uri(model) else Path(model).expanduser().absolute()

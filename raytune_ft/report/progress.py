@@ -14,6 +14,7 @@ from raytune_ft.stage.base import StageTask
 from raytune_ft.stage.records import Progress, numbers_in
 
 _SECONDS_BETWEEN_LINES = 20
+_SECONDS_UNSHOWN = 1
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
@@ -23,6 +24,7 @@ class LineWatcher(Watcher):
         self._told: dict[int, str] = {}
         self._warned: set[str] = set()
         self._last_line: tuple[str, float] = ("", 0.0)
+        self._count: tuple[str, int, float] | None = None  # its phase, and the first rows done and their time
 
     def note(self, message: str) -> None:
         with suppress(OSError):  # a closed terminal must not cost the checkpoint
@@ -44,6 +46,22 @@ class LineWatcher(Watcher):
         state = "done" if task.folder.result(require_files=False) else unfinished
         self._update(task, progress, f"{state} in {duration(seconds)}")
         self._last_line = ("", 0.0)
+
+    def counting(self, name: str, phase: str, done: int, total: int | None) -> None:
+        """Work that is over within a second or two shows nothing."""
+        now = time.monotonic()
+        if self._count is None or self._count[0] != phase or done < self._count[1]:
+            self._count = phase, done, now
+        _, first, began = self._count
+        if now - began > _SECONDS_UNSHOWN and done > first:
+            facts = f"{phase}  {done:,} rows"
+            if total and total >= done:
+                left = duration((now - began) / (done - first) * (total - done))
+                facts = f"{phase}  {done:,} of {total:,} rows  {left} left"
+            self.show(name, done if total else 0, total, phase, facts)
+
+    def counted(self) -> None:
+        self._count, self._last_line = None, ("", 0.0)
 
     def searching(self, sweep: SweepStatus, stopping: bool) -> None:
         for trial in sweep.trials:
