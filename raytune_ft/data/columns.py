@@ -185,7 +185,7 @@ class Fields:
 
     def get(self, field: str) -> Any:
         if self.has(field):
-            self.used[field] = ", ".join(map(str, each(self.file.chosen[field]))) or f"the source's `{field}`"
+            self.used[field] = ", ".join(map(str, each(self.file.chosen[field]))) or field
         return self.peek(field)
 
     def need(self, field: str) -> Any:

@@ -1,4 +1,7 @@
-"""JSON Lines and JSON arrays, read a row at a time. A streaming parser such as ijson would name no line."""
+"""JSON Lines and JSON arrays, read a row at a time by the standard library's decoder.
+
+ijson can't serve: it refuses the NaN that Python writes, turns half an emoji into "?", and respells 1e3.
+"""
 
 import json
 import re

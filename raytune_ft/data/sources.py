@@ -39,7 +39,7 @@ FORMATS = {
     ".txt": "text",
     ".md": "text",
 }
-_COMPRESSED = (".gz", ".bz2", ".xz")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _NOT_DATA = re.compile(r"(readme|license)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|_success", re.IGNORECASE)
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell stays text, and every row is yielded, if only to be counted.
 
-The separator is the one under which the header names known columns. A sniffer would cut prose at its punctuation.
+The separator is the one under which the header names known columns. A sniffer can't serve: CleverCSV cuts a single
+column of prose at its commas, and takes the quotation marks of some semicolon files for text.
 """
 
 import csv

@@ -1,16 +1,15 @@
 """Lines of a text file, however it was compressed, encoded or ended."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
+import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from xopen import xopen
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.columns import BadRow, Dropped
@@ -23,8 +22,6 @@ Parsed = tuple[int, dict[str, Any] | BadRow | Dropped]
 
 _DOCUMENT_CHARACTERS = 100_000
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# By content alone: a download is often unpacked on the way and keeps its .gz, and xopen would go by that.
-_OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _NOT_TEXT = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
     b"PK\x03\x04": "is a zip archive or a spreadsheet; unpack it, or save it as CSV",
@@ -36,8 +33,8 @@ _NOT_TEXT = {
 def open_text(file: Path, encoding: str | None) -> Iterator[IO[str]]:
     """Bytes that don't decode are kept as surrogates, so that `decoding_fault` can name their line."""
     try:
-        with file.open("rb") as raw:
-            stream = next((opener(raw) for magic, opener in _OPENERS.items() if re.match(magic, raw.peek(8))), raw)
+        # Opened without its name, so that the content decides: a download is often unpacked and keeps its .gz.
+        with open(os.open(file, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as stream:  # noqa: PTH123
             head = stream.read(32)
             stream.seek(0)
             for start, cause in _NOT_TEXT.items():
@@ -46,7 +43,9 @@ def open_text(file: Path, encoding: str | None) -> Iterator[IO[str]]:
             found = json.detect_encoding(head)  # of any Unicode text. A byte-order mark outweighs the setting.
             encoding = found if found in ("utf-8-sig", "utf-16", "utf-32") else encoding or found
             yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         raise InputError(f"{file} can't be read: {error}") from error
 
 

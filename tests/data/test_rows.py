@@ -1,9 +1,7 @@
-import bz2
 import csv
 import gzip
 import io
 import json
-import lzma
 
 import datasets
 import pyarrow as pa
@@ -11,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.data import json_files
@@ -68,10 +67,20 @@ def test_every_ordinary_spelling_gives_the_same_rows(write, name):
         assert read(write(name, save(TEXTS[name]))) == ROWS, how
 
 
-@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
-def test_compressed_files(write, suffix, module):
-    assert read(write(f"a.jsonl.{suffix}", module.compress(LINES.encode()))) == ROWS
-    assert read(write(f"a.csv.{suffix}", module.compress(table().encode()))) == ROWS
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_compressed_files_are_known_by_their_content(write, tmp_path, suffix):
+    for name, text in (("a.jsonl", LINES), ("a.csv", table())):
+        with xopen(file := tmp_path / f"{name}.{suffix}", "w", threads=0) as opened:
+            opened.write(text)
+        packed = file.read_bytes()
+        assert read(file) == read(write(name, packed)) == read(write(file.name, text)) == ROWS
+        with pytest.raises(InputError, match="can't be read"):
+            read(write(name, packed[:-15]))
+
+
+def test_an_array_keeps_what_a_strict_parser_would_refuse_or_respell(write):
+    [row] = read(write("a.json", '[{"a": NaN, "b": 1e3, "c": "x\ty \\ud83d"}]'))
+    assert list(map(str, row.values())) == ["nan", "1e3", "x\ty \ud83d"]
 
 
 def test_parquet_and_saved_data_sets(tmp_path):
