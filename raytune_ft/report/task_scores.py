@@ -30,6 +30,11 @@ class Scored:
     def scores(self, reward: str) -> list[float | None]:
         return [each.rewards[reward] for each in self.answers]
 
+    def shares(self, reward: str, other: "Scored") -> bool:
+        """Whether it was scored by the other's reward of this name. Two stages may mean different ones."""
+        own, meant = (one.rewards.get(reward, {}) | {"weight": 1} for one in (self, other))
+        return reward in self.answers[0].rewards and own == meant
+
     @property
     def cut_off(self) -> int:
         return sum(each.cut_off for each in self.answers)
@@ -154,9 +159,7 @@ class Scoreboard:
         return RowGroup(title, len(places), examples)
 
     def _has(self, model: Scored, reward: str) -> bool:
-        """Another stage may have given the same name to another reward."""
-        own, meant = (one.rewards.get(reward, {}) | {"weight": 1} for one in (model, self.trained))
-        return reward in model.answers[0].rewards and own == meant
+        return model.shares(reward, self.trained)
 
 
 def scoreboards(run: Run) -> list[Scoreboard]:
@@ -168,8 +171,9 @@ def scoreboards(run: Run) -> list[Scoreboard]:
         if before and after:
             models = boards.setdefault(rows, Scoreboard()).models
             start, end = model_after(stage.parent), model_after(stage.name)
-            if start not in models or stage.ranked_rewards[0] not in models[start].rewards:
-                models[start] = Scored(start, before, stage.held_out_rewards, stage)
+            own = Scored(start, before, stage.held_out_rewards, stage)
+            if start not in models or not models[start].shares(stage.ranked_rewards[0], own):
+                models[start] = own
             models[end] = Scored(end, after, stage.held_out_rewards, stage)
         elif after and stage.kind == "export" and rows in boards and stage.parent:
             label = f"{gguf} GGUF file" if (gguf := stage.settings.get("gguf")) else "merged model"

@@ -44,6 +44,15 @@ def steps(count, **figures):
     ]
 
 
+def answered(references, texts):
+    """The lines of an answer file."""
+    return [
+        {"where": f"line {at}", "prompt": f"Ticket {at}", "reference": reference, "answer": text, "cut_off": False}
+        | {"rewards": {"correct": float(text == reference)}, "labels": {}, "row": {}}
+        for at, (reference, text) in enumerate(zip(references, texts, strict=True))
+    ]
+
+
 class Folder:
     def __init__(self, path, name="mine", model="some/model"):
         self.path, self.name, self.model, self._planned, self._settings = path, name, model, {}, {}
@@ -75,6 +84,13 @@ class Folder:
             for step, one in zip((0, len(log)), results.values(), strict=True)
         ]
         return self.stage(name, kind, log=log, evals=evals, result=results | (result or {}), settings=settings, **more)
+
+    def scored_stage(self, name, kind="sft", *, reward=None, settings=None, **answers):
+        settings = settings or {"eval": {"rewards": {"correct": reward or {"use": "exact_answer"}}}}
+        folder = self.stage(name, kind, result={}, settings=settings)
+        for when, rows in answers.items():
+            write_lines(folder / f"answers-{when}.jsonl", rows)
+        return folder
 
     def sweep(self, stage, trials, confirmation=None):
         """Each trial is its params, state, value and note."""

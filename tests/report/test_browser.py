@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from raytune_ft.report.page import write_report
-from tests.report.runs import Folder, steps
+from tests.report.runs import Folder, answered, steps
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
@@ -30,6 +30,8 @@ def page_file(tmp_path_factory):
         answers={"held_out": True, "prompts": [MARKUP * 4], "before": [said], "after": [said], "expected": [said]},
         samples=[{"step": 1, "prompt": MARKUP, "answers": [{"completion": MARKUP, "rewards": {MARKUP: None}}]}],
     )
+    rows = [row | {"prompt": MARKUP, "labels": {"queue": [MARKUP, "b"]}} for row in answered([MARKUP], [MARKUP + "!"])]
+    run.scored_stage("scored", before=rows, after=rows)
     run.stage("broken", MARKUP, progress={"state": "failed", "error": MARKUP})
     run.sweep(MARKUP, [({MARKUP: MARKUP}, "done", 1.0, MARKUP), ({MARKUP: "$x^$"}, "done", 2.0, None)])
     return write_report(run.path)
@@ -58,7 +60,19 @@ def test_text_stays_text_and_nothing_is_fetched(opened, page_file):
     page, requests = opened
     assert requests == [page_file.as_uri()]
     assert page.evaluate("window.ran") is None and page.locator("script, img, iframe").count() == 0
-    for part in ("h1", ".failure", ".notice li", "#stages", "#sweep", "#paths", "#curves", ".answer", "#files"):
+    for part in (
+        "h1",
+        ".failure",
+        ".notice li",
+        "#stages",
+        ".matrix",
+        "#task .answer",
+        "#sweep",
+        "#paths",
+        "#curves",
+        ".answer",
+        "#files",
+    ):
         assert MARKUP in page.locator(part).first.text_content()
     assert "$x^$" in page.locator("#sweep svg text").all_text_contents()
     assert "private-token" not in page_file.read_text()

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from raytune_ft.cli.main import app
 from raytune_ft.core.files import read_json
 from raytune_ft.rollouts.samplers import ModelSampler
-from raytune_ft.training import fitting, sample_answers
+from raytune_ft.training import held_out, sample_answers
 from tests.jobs import logged, run_here, sums, write_job, write_rows
 from tests.report.runs import Page
 
@@ -119,6 +119,6 @@ def test_answers_are_to_held_out_prompts_and_change_nothing_that_is_learned(tmp_
     monkeypatch.setattr(sample_answers, "ModelSampler", lambda *_, **__: 1 / 0)
     failing = run_here(job, out=tmp_path / "failing")["chat"]
     assert "Sample answers are missing: ZeroDivisionError" in Page(tmp_path / "failing")["answers"]
-    monkeypatch.setattr(fitting, "keep_sample_answers", lambda *_: None)
+    monkeypatch.setattr(held_out, "keep_sample_answers", lambda *_: None)
     without = run_here(job, out=tmp_path / "without")["chat"]
     assert logged(with_answers, "loss") == logged(failing, "loss") == logged(without, "loss")
