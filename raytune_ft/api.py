@@ -225,15 +225,15 @@ def evaluate(
     with isolated():
         request = inference.Request.of(rewards, tools, max_tokens, out)
         sampling = inference.Sampling.of(pass_at, samples, temperature)
-        name, note = inference.model_of_stage(_name(model), stage, endpoint), (watcher or LineWatcher()).note
+        name, watcher = inference.model_of_stage(_name(model), stage, endpoint), watcher or LineWatcher()
         programs = Path(llama_cpp) if llama_cpp else None
         trained = inference.model_folder(name) if as_trained and endpoint is None else None
         if data is not None:
-            source = inference.source_as_trained(trained, os.fspath(data), settings, note)
+            source = inference.source_as_trained(trained, os.fspath(data), settings, watcher.note)
             candidate = inference.Candidate(name, endpoint, programs, trust_remote_code)
             from raytune_ft.pipeline.evaluations import evaluate_rows
 
-            found = evaluate_rows(candidate, source, request, sampling, as_trained, tokenizer, note)
+            found = evaluate_rows(candidate, source, request, sampling, as_trained, tokenizer, watcher)
             return Evaluation.from_json(found)
 
         from raytune_ft.core.pools import InProcessPool
@@ -275,7 +275,7 @@ def compare(
 
     with isolated():
         request = inference.Request.of(rewards, tools, max_tokens, out)
-        programs, note = Path(llama_cpp) if llama_cpp else None, (watcher or LineWatcher()).note
+        programs, watcher = Path(llama_cpp) if llama_cpp else None, watcher or LineWatcher()
         first, second = (
             inference.Candidate(inference.model_of_stage(_name(model), stage, url), url, programs, trust_remote_code)
             for model, stage, url in zip((a, b), stages, endpoints, strict=True)
@@ -283,10 +283,10 @@ def compare(
         # B's training says how both are asked, unless only A has a history, or a tokenizer.
         reference = max(second, first, key=lambda model: (bool(model.origin), model.spec is not None))
         trained = reference.spec.folder if reference.spec else None
-        source = inference.source_as_trained(trained, os.fspath(data), settings, note)
+        source = inference.source_as_trained(trained, os.fspath(data), settings, watcher.note)
         from raytune_ft.pipeline.evaluations import compare_models
 
-        return Comparison.from_json(compare_models(first, second, reference, source, request, note))
+        return Comparison.from_json(compare_models(first, second, reference, source, request, watcher))
 
 
 def predict(

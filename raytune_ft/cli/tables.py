@@ -104,7 +104,7 @@ def _show_validation(stages: Mapping[str, StageStatus]) -> None:
         for metric, before in numbers_in(stage.before).items():
             is_reward = metric.startswith("eval.rewards.")
             if metric.removeprefix("eval.rewards.") in stage.task_scores or metric == "eval.cut_off_share":
-                continue  # the task scores have their own lines, and a warning counts what was cut off
+                continue  # these are among the task scores
             if metric.rpartition(".")[2] not in of_episodes or is_reward:
                 rows.append((name, harmless(metric), number(metric, before), number(metric, after.get(metric))))
     if rows:
@@ -120,14 +120,17 @@ def _show_task_scores(stages: Mapping[str, StageStatus]) -> None:
         out.print("\nTask scores on held-out rows", style="bold")
     for name, stage, reward, found in scores:
         before, after = (task_score(value, found.pass_fail) for value in (found.a, found.b))
-        file = "GGUF file" if stage.gguf else "merged model"
-        change = (
-            f"{before} trained, {after} in the {file}" if stage.kind == "export" else f"{before} before, {after} after"
-        )
+        change = f"{before} before, {after} after"
+        if stage.kind == "export":
+            change = f"{before} trained, {after} in the {'GGUF file' if stage.gguf else 'merged model'}"
         say(out, f"{name} {reward}", VERDICT_STYLES[found.verdict], f"{change}. {verdict_sentence(found)}")
     for name, stage in stages.items():
         if stage.task_scores:
-            say(out, f"{name} answers", "dim", short_path(f"{stage.folder}/answers-after.jsonl"))
+            cut = [
+                task_score(each.get("eval.cut_off_share", 0), pass_fail=True) for each in (stage.before, stage.metrics)
+            ]
+            limited = f" ({cut[0]} were cut off before, {cut[1]} after)" if set(cut) != {"0%"} else ""
+            say(out, f"{name} answers", "dim", short_path(f"{stage.folder}/answers-after.jsonl") + limited)
 
 
 def _show_episodes_by_stage(stages: Mapping[str, StageStatus]) -> None:

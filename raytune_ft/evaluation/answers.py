@@ -158,7 +158,8 @@ def score_answers(
 def answer_warnings(before: Sequence[ScoredAnswer], after: Sequence[ScoredAnswer], when: str) -> Iterator[str]:
     """Of answers that were cut off, and of scores that are missing. `when` names the earlier model."""
     rows = f"of {len(after):,} held-out answers"
-    if any(cut_off := [sum(each.cut_off for each in answers) for answers in (after, before)]):
+    cut_off = [sum(each.cut_off for each in answers) for answers in (after, before)]
+    if cut_off[0]:
         yield (
             f"{cut_off[0]:,} {rows} were cut off at their limit ({cut_off[1]:,} {when}). "
             "Such answers are scored as they stand; eval.max_answer_tokens sets the limit"

@@ -1,9 +1,8 @@
 """What `eval --data` and `compare` do: find the rows and rewards, have models answer, and sum up their scores."""
 
 import gc
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,15 +26,13 @@ from raytune_ft.pipeline.answering import (
     rendering_of,
     tools_as_trained,
 )
+from raytune_ft.pipeline.executor import Watcher
 from raytune_ft.pipeline.inference import Candidate, Request, Sampling
 from raytune_ft.pipeline.scoring import StageRecord, ValidationRows
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.rewards.settings import for_rows
 from raytune_ft.stage.origin import newest_first
 from raytune_ft.tools.settings import ToolSpec
-
-Note = Callable[[str], None]
-_SECONDS_BETWEEN_NOTES = 20
 
 
 @dataclass(frozen=True)
@@ -49,28 +46,24 @@ class Task:
     trained: StageRecord
     tools: Sequence[ToolSpec]
     max_tokens: int
-    note: Note
+    watcher: Watcher
 
     def answered_by(self, model: Candidate, temperature: float = 0.0, samples: int = 1) -> list[ScoredAnswer]:
-        rows, last_note = [row for row in self.rows for _ in range(samples)], time.monotonic()
-
-        def tell(done: int) -> None:
-            nonlocal last_note
-            if time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
-                last_note = time.monotonic()
-                self.note(f"{done:,} of {len(rows):,} answers")
-
+        rows = [row for row in self.rows for _ in range(samples)]
         gc.collect()  # an earlier model's memory
         reach = (model.endpoint, model.llama_cpp, model.trust_remote_code)
         with answerer(
             model.name, None, *reach, self.max_tokens, trained=self.trained, tools=self.tools, temperature=temperature
         ) as asked:
-            answers = asked.answers(rows, tell)
+            try:
+                answers = asked.answers(rows, lambda done: self.watcher.counting("eval", "answering", done, len(rows)))
+            finally:
+                self.watcher.counted()
         return score_answers(InProcessPool(Scorers), self.rewards, self.env, rows, answers)
 
 
 def find_task(
-    model: Candidate, source: Source, validation: ValidationRows | None, request: Request, note: Note
+    model: Candidate, source: Source, validation: ValidationRows | None, request: Request, watcher: Watcher
 ) -> Task:
     """The rows as `model` was asked them in training."""
     origin, fitting = model.origin, validation.record if validation else {}
@@ -87,7 +80,7 @@ def find_task(
     rewards = for_rows(rewards, (row.columns for row in rows))
     check_rewards(rewards, env, rows)
     tools = request.tools or tools_as_trained(trained)
-    return Task(rows, counts, rewards, env, trained, tools, request.max_tokens or answer_limit(trained, tools), note)
+    return Task(rows, counts, rewards, env, trained, tools, request.max_tokens or answer_limit(trained, tools), watcher)
 
 
 def _has_rewards(stage: StageRecord) -> bool:
@@ -117,7 +110,7 @@ def evaluate_rows(
     sampling: Sampling | None,
     as_trained: bool,
     tokenizer: str | None,
-    note: Note,
+    watcher: Watcher,
 ) -> dict[str, Any]:
     """The loss where the model can give one, and the rewards where there are any."""
     spec, is_gguf = model.spec, model.endpoint is None and inference.is_gguf(model.name)
@@ -126,11 +119,11 @@ def evaluate_rows(
     task, needs_answers = None, any(vars(request).values()) or sampling or not has_loss
     if needs_answers or (as_trained and any(map(_has_rewards, newest_first(model.origin)))):
         try:
-            task = find_task(model, source, validation, request, note)
+            task = find_task(model, source, validation, request, watcher)
         except InputError as error:
             if needs_answers:
                 raise
-            note(f"the rewards of its training can't score these rows, so only the loss is measured: {error}")
+            watcher.note(f"the rewards of its training can't score these rows, so only the loss is measured: {error}")
     result: dict[str, Any] = {"loss": None, "accuracy": None}
     if has_loss and is_gguf:
         if not task or not validation or validation.stage.data_kind in ("sft", "mcq"):
@@ -173,11 +166,11 @@ def _pass_at(task: Task, model: Candidate, sampling: Sampling) -> dict[str, Any]
 
 
 def compare_models(
-    a: Candidate, b: Candidate, reference: Candidate, source: Source, request: Request, note: Note
+    a: Candidate, b: Candidate, reference: Candidate, source: Source, request: Request, watcher: Watcher
 ) -> dict[str, Any]:
     """Both are asked as `reference` was in training."""
     validation = ValidationRows.of(spec, [source]) if (spec := reference.spec) else None
-    task = find_task(reference, source, validation, request, note)
+    task = find_task(reference, source, validation, request, watcher)
     first, second = task.answered_by(a), task.answered_by(b)
     if request.out:
         write_rows(request.out, map(_side_by_side, first, second))

@@ -40,7 +40,11 @@ def test_eval_and_compare_print_scores_and_gaps(triage, tiny_llama):
     assert "pass@2" in shown and "answers at 1 tokens (--max-tokens)" in shown and "by even, left out" in shown
     shown = said("compare", tiny_llama, triage.path, *rows, "--reward", "exact_answer", "--set", "limit=3")
     assert "B against A on exact_answer: The rows are too few to tell" in shown
-    found = json.loads(here("eval", tiny_llama, *rows, "--reward", "length", "--set", "prompt='{subject}'", "--json"))
+    found = json.loads(
+        here(
+            "eval", tiny_llama, *rows, "--reward", "length", "--set", "prompt='{subject}'", "--json", "--set", "limit=1"
+        )
+    )
     assert found["rewards"].keys() == {"length"} and found["max_tokens"] == 256 and found["loss"] is None
 
 

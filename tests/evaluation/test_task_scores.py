@@ -72,7 +72,7 @@ def test_eval_and_compare_agree_with_the_run(triage, tiny_llama, tmp_path):
 def test_rewards_take_options_and_names_and_give_pass_at_k(triage):
     rewards = ["exact_answer", "late={use: regex, pattern: '^ship'}"]
     rows = triage.folder.held_out_rows
-    found = raytune_ft.evaluate(triage.path, data=rows, rewards=rewards, pass_at=[1, 4], temperature=2)
+    found = raytune_ft.evaluate(triage.path, data=rows, rewards=rewards, pass_at=[1, 4])
     answers = [each.answer for each in read_answers(triage.answers("after"))]
     assert found.rewards["late"] == answers.count("shipping") / len(answers)
     assert 0 < found.pass_at["exact_answer"][1] < found.pass_at["exact_answer"][4]

@@ -69,7 +69,7 @@ def test_play_prompts_a_model_as_it_was_trained(run, tmp_path, monkeypatch):
         ModelSampler,
         "__call__",
         lambda it, waiting: (
-            asked.append(([each.prompt for each in waiting], it._max_new_tokens)) or answer(it, waiting)
+            asked.append(([each.prompt for each in waiting], it._options.max_new_tokens)) or answer(it, waiting)
         ),
     )
     arguments = ["rover", "play", str(run[0]), "--out", str(tmp_path / "a.svg")]
