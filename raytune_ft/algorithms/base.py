@@ -1,6 +1,6 @@
 """The base class of the algorithms: a training stage that runs on the shared loop."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.stage.records import StageResult
@@ -13,8 +13,6 @@ class Algorithm(TrainingStage):
 
     Its file is imported to read a job, so it imports torch and TRL inside its methods.
     """
-
-    generates: ClassVar[bool] = True
 
     def for_task(self, task: StageTask) -> Self:
         return with_outputs(super().for_task(task), task, self.data_kind)

@@ -12,7 +12,7 @@ from raytune_ft.core.secrets import leaves, require_set, revealed
 from raytune_ft.core.settings import error_at
 from raytune_ft.stage.base import Stage, StageContext
 
-KINDS = ("cpt", "sft", "mcq", "grpo", "dpo", "orpo", "kto", "reward", "distill", "export")
+KINDS = ("cpt", "sft", "mcq", "grpo", "dpo", "orpo", "kto", "reward", "distill", "generate", "export")
 _BUILT_IN = {
     kind: f"raytune_ft.{'export.stage' if kind == 'export' else f'algorithms.{kind}'}:{kind.capitalize()}Stage"
     for kind in KINDS

@@ -7,14 +7,13 @@ from raytune_ft.core.errors import InputError, did_you_mean
 from raytune_ft.core.stage_paths import stages_named_in
 from raytune_ft.pipeline.store import RECORD, RunStore
 from raytune_ft.rewards.settings import RewardSpec
-from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.references import with_paths
 from raytune_ft.stage.syncing import fetch_model
 from raytune_ft.storage.remote import is_uri
 
 
-def rewards_in_run(rewards: Mapping[str, RewardSpec], *models: ModelSpec | str) -> dict[str, RewardSpec]:
-    """`models` are a command's MODELs, as typed or as found. The last run that has the stage counts."""
+def rewards_in_run(rewards: Mapping[str, RewardSpec], *models: str) -> dict[str, RewardSpec]:
+    """`models` are a command's MODELs. The last run that has the stage counts."""
     if not (wanted := stages_named_in(dict(rewards))):
         return dict(rewards)
     found: dict[str, tuple[RunStore, str]] = {}
@@ -35,8 +34,7 @@ def rewards_in_run(rewards: Mapping[str, RewardSpec], *models: ModelSpec | str) 
     return with_paths(dict(rewards), paths)
 
 
-def _run_of(model: ModelSpec | str) -> RunStore | None:
-    name = model if isinstance(model, str) else model.path
+def _run_of(name: str) -> RunStore | None:
     if is_uri(name):
         return RunStore.open(name.partition("/stages/")[0])
     path = Path(name).expanduser().resolve()

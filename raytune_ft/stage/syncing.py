@@ -53,11 +53,11 @@ def fetch_stage(storage: Storage, folder: Path) -> None:
 
 
 def fetch_model(storage: Storage, folder: Path, *, with_references: bool = False) -> None:
-    """With its base where that lies in the run too. The references are the models that DPO stages started from."""
+    """With its base where that lies in the run too. The references are the models that DPO and KTO started from."""
     storage.pull(folder)
     origin = read_origin(folder)
     history = newest_first(origin if with_references else {})
-    references = [start_within_run(folder, stage) for stage in history if stage["kind"] == "dpo"]
+    references = [start_within_run(folder, stage) for stage in history if stage["kind"] in ("dpo", "kto")]
     base = Path(os.path.normpath(folder / nearby)) if (nearby := origin.get("base_nearby")) else None
     for other in filter(None, (base, *references)):
         if other != folder and storage.path in other.parents:
