@@ -28,7 +28,7 @@ class Copy(NamedTuple):
 def can_copy(lm: Any) -> bool:
     if lm.device.type != "cpu" or lm.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return False
-    size = sum(weight.nbytes for weight in lm.parameters()) / 2
+    size = sum(weight.nbytes for weight in lm.parameters())  # FBGEMM pads rows, which can undo most of the halving
     return size < _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
 
 
