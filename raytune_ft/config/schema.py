@@ -29,7 +29,9 @@ _ALSO_AS_TEXT = ("ModelSpec", "Source", "Push")
 _OTHER_SPELLINGS: dict[tuple[str, str], Schema] = {
     ("Job", "speed"): {"const": False},
     ("ModelSpec", "dtype"): {"enum": ["bf16", "fp16", "fp32"]},
+    ("ModelSpec", "add_tokens"): _TEXT,
     ("Lora", "targets"): _TEXT,
+    ("Lora", "modules_to_save"): _TEXT,
     ("StageEval", "retain"): {"$ref": f"{_PLACE}Source"},
     ("JsonSchema", "schema"): _TEXT,
     ("ExportStage", "gguf"): {"enum": [False, *(kind.upper() for kind in get_args(GgufKind))]},
@@ -88,6 +90,9 @@ def job_schema() -> Schema:
 
     for name in _ALSO_AS_TEXT:
         known[name]["type"] = ["string", "object"]
+    for name in ("ModelSpec", "Source", "RewardModel"):  # an earlier stage can stand in for the path or the model
+        known[name]["properties"]["stage"] = _TEXT
+        known[name]["anyOf"] = [{"required": known[name].pop("required")}, {"required": ["stage"]}]
     known["EarlyStopping"]["type"] = ["integer", "object"]
     for (name, key), other in _OTHER_SPELLINGS.items():
         known[name]["properties"][key] = {"anyOf": [known[name]["properties"][key], other]}
@@ -98,6 +103,8 @@ def job_schema() -> Schema:
         if issubclass(stage, TrainingStage):
             known[stage.config_name] = _train(known["TrainOptions"]["properties"], stage.config_name)
             _add_rows_and_train(of(stage), stage, known["EnvData"])
+    rows = of(stages["generate"])["properties"]
+    rows["data"] = {"anyOf": [rows["data"], {"$ref": f"{_PLACE}Source"}]}
     known["Stage"] = {
         "type": "object",
         "required": ["kind"],

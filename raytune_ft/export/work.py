@@ -21,12 +21,13 @@ from raytune_ft.export.card import model_card
 from raytune_ft.export.checking import check_export, why_gguf_is_unverified
 from raytune_ft.export.gguf import ollama
 from raytune_ft.export.gguf.conversion import Conversion
+from raytune_ft.export.reward_model import export_reward_model
 from raytune_ft.export.scoring import ExportScorer
 from raytune_ft.export.settings import ExportSettings
 from raytune_ft.export.verification import Verification, prompting_problems, rounding_problems
 from raytune_ft.models.devices import Device, DeviceKind
 from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, config_file
-from raytune_ft.models.loading import is_quantized
+from raytune_ft.models.loading import is_classifier, is_quantized
 from raytune_ft.models.merging import generation_config, merge_to_folder
 from raytune_ft.models.rounding import DTYPES, base_of, kept_by_dtype
 from raytune_ft.models.tokenizers import load_config, load_tokenizer
@@ -67,6 +68,8 @@ class Export:
         for left_by_a_killed_process in self.out.parent.glob(f".{glob.escape(self.out.name)}.*.partial"):
             shutil.rmtree(left_by_a_killed_process, ignore_errors=True)
         check_export(settings, self.model, self.out)
+        if is_classifier(self.model):
+            return export_reward_model(settings, self.model, self.out, Device(self.device))
         tokenizer = load_tokenizer(self.model)
         self._prompting = Prompting.of(self.model.folder, tokenizer)
         self._prompting.ship(tokenizer)

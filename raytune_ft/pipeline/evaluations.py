@@ -29,6 +29,7 @@ from raytune_ft.pipeline.answering import (
 from raytune_ft.pipeline.executor import Watcher
 from raytune_ft.pipeline.inference import Candidate, Request, Sampling
 from raytune_ft.pipeline.scoring import StageRecord, ValidationRows
+from raytune_ft.pipeline.stage_paths import rewards_in_run
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.rewards.settings import for_rows
 from raytune_ft.stage.origin import newest_first
@@ -63,7 +64,12 @@ class Task:
 
 
 def find_task(
-    model: Candidate, source: Source, validation: ValidationRows | None, request: Request, watcher: Watcher
+    model: Candidate,
+    source: Source,
+    validation: ValidationRows | None,
+    request: Request,
+    watcher: Watcher,
+    *others: Candidate,
 ) -> Task:
     """The rows as `model` was asked them in training."""
     origin, fitting = model.origin, validation.record if validation else {}
@@ -77,6 +83,7 @@ def find_task(
     rows, counts = (validation.prepared.prompt_rows(), validation.counts) if validation else _read(source, trained)
     if not rows:
         raise InputError(f"{source.path} has no rows with a prompt to answer")
+    rewards = rewards_in_run(rewards, *(each.name for each in (*others, model) if not each.endpoint))
     rewards = for_rows(rewards, (row.columns for row in rows))
     check_rewards(rewards, env, rows)
     tools = request.tools or tools_as_trained(trained)
@@ -170,7 +177,7 @@ def compare_models(
 ) -> dict[str, Any]:
     """Both are asked as `reference` was in training."""
     validation = ValidationRows.of(spec, [source]) if (spec := reference.spec) else None
-    task = find_task(reference, source, validation, request, watcher)
+    task = find_task(reference, source, validation, request, watcher, a, b)
     first, second = task.answered_by(a), task.answered_by(b)
     if request.out:
         write_rows(request.out, map(_side_by_side, first, second))

@@ -14,11 +14,12 @@ from raytune_ft.data.prepare import Prepared, detect_kind, prepare
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.sources import Source
 from raytune_ft.data.split import Split
+from raytune_ft.data.survey import holds_feedback
 from raytune_ft.evaluation.metrics import means
 from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import context_length
-from raytune_ft.models.loading import load_model
+from raytune_ft.models.loading import load_classifier, load_model
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline.history import stage_that_read
 from raytune_ft.rewards.service import Scorers
@@ -33,7 +34,7 @@ from raytune_ft.training.stage import TrainingStage, ValidatorParts
 StageRecord = dict[str, Any]  # one stage of a model's origin.json; empty for a model from elsewhere
 # For a model that wasn't trained on such rows here. Pairs are scored as ORPO does, which needs no reference.
 _STAGE_FOR_ROWS = {"cpt": "sft", "sft": "sft", "mcq": "mcq", "preference": "orpo"}
-_STAGES_ON_ROWS = {"cpt": ("cpt", "sft"), "preference": ("dpo", "orpo"), "prompts": ("grpo",)}
+_STAGES_ON_ROWS = {"cpt": ("cpt", "sft"), "preference": ("dpo", "orpo", "reward"), "prompts": ("grpo", "distill")}
 _OF_TRAINING_ALONE = ("validation", "eval", "early_stopping", "teacher")
 
 
@@ -103,7 +104,7 @@ class ValidationRows:
             return {}
 
         def loaded(which: ModelSpec) -> Any:
-            model = load_model(which, device)
+            model = (load_model if stage.generates else load_classifier)(which, device)
             share_prefixes(model)
             return model
 
@@ -131,13 +132,15 @@ def _record_for(origin: dict[str, Any], sources: Sequence[Source]) -> StageRecor
     if (reader := stage_that_read(origin, sources[0])) and reader["kind"] != "cpt":
         return reader  # rows of one shape suit several kinds
     for past in newest_first(origin):
-        if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,)):
+        if past["kind"] in _STAGES_ON_ROWS.get(rows, (rows,)) or (past["kind"] == "kto" and holds_feedback(sources[0])):
             return past
     return {"kind": kind, "settings": {"kind": kind}} if (kind := _STAGE_FOR_ROWS.get(rows)) else None
 
 
 def _stage_of(record: StageRecord, sources: Sequence[Source]) -> TrainingStage:
     settings = {key: value for key, value in record["settings"].items() if key not in _OF_TRAINING_ALONE}
+    if record["kind"] == "distill":  # its loss is the divergence from that model
+        settings["teacher"] = record["settings"]["teacher"]
     try:
         stage = parse_stage(settings | {"data": list(sources)})
     except ValidationError as error:

@@ -72,6 +72,8 @@ def _expected_ids(row: dict[str, Any], prompt_length: int, tokenizer: Any) -> li
         return tokenizer.encode(DIGITS[row["answer"]], add_special_tokens=False)
     if "chosen_ids" in row:
         return row["chosen_ids"]
+    if "label" in row:
+        return row["completion_ids"] if row["label"] else []
     return list(takewhile(lambda label: label >= 0, row.get("labels", row.get("input_ids", []))[prompt_length:]))
 
 

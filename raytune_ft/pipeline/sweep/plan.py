@@ -8,11 +8,12 @@ from typing import Any
 
 from raytune_ft.algorithms.grpo import GrpoStage
 from raytune_ft.config.document import Document
-from raytune_ft.config.job import JOB_MODEL, Job, override
+from raytune_ft.config.job import Job, override
 from raytune_ft.config.sweep import Sweep
 from raytune_ft.core.digests import digest_of
 from raytune_ft.core.errors import InputError, changed_during_run, did_you_mean
 from raytune_ft.core.secrets import revealed
+from raytune_ft.core.stage_paths import stages_named_in
 from raytune_ft.envs.episodes import describe
 from raytune_ft.models.identity import pin
 from raytune_ft.pipeline.store import RunStore
@@ -68,9 +69,10 @@ class SweepPlan:
 
     def chain(self, job: Job, format: int | None = None) -> list[StageTask]:
         """The stages that lead to the swept one, and last that one, set to evaluate at its rungs."""
-        names = [self.stage]
-        while (parent := job.stages[names[0]].parent) and parent != JOB_MODEL:
-            names.insert(0, parent)
+        needed: set[str | None] = {self.stage}
+        for name, stage in reversed(job.stages.items()):
+            needed |= {stage.parent, *stages_named_in(stage)} if name in needed else set()
+        names = [name for name in job.stages if name in needed]
         # Trials must be held to the same rows and defaults, and so to one format.
         format = format or self._format()
         tasks = plan_tasks(job, self.store, dict.fromkeys(names if format == 1 else names[-1:], format))
