@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from raytune_ft.api import check, evaluate, run, status, sweep
+from raytune_ft.api import check, compare, evaluate, run, status, sweep
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.envs.interface import Environment, EnvOptions, Replay, Turn
 from raytune_ft.rewards.base import Group, Reward
@@ -24,6 +24,7 @@ __all__ = [
     "Turn",
     "accelerate",
     "check",
+    "compare",
     "evaluate",
     "run",
     "status",

@@ -81,7 +81,7 @@ ALREADY_SO = """
 STAGE_KEYS = """
     kind parent data validation eval train lora freeze_embeddings save_minutes keep_best chat template_options template
     overlong reasoning keep_tokens max_tokens save_tokens kd_alpha teacher lambda_or env rewards own_states
-    whole_episodes audit may_be_constant shuffle_options
+    whole_episodes audit may_be_constant shuffle_options early_stopping
 """
 RESOURCES = "workers device gpus cpus gpu_memory_gb simulators scorers actor_timeout max_failures"
 # For the settings whose other values can't be made up from their type.

@@ -30,9 +30,13 @@ TWO = "resources.workers=2"
 SGD = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1}
 FSDP = "stages.it.train.fsdp=true"
 DRIVEN = {"env": {"use": "rover", "tasks": ["easy"]}, "episodes": 1, "max_steps": 1, "max_answer_tokens": 2}
+ANSWERED = {
+    "rewards": {"short": {"use": "length", "max": 2, "zero_at": 40, "unit": "characters"}},
+    "max_answer_tokens": 3,
+}
 AS_ONE = {
     "cpt": ("cpt", {"train": SGD, "lora": None}),
-    "sft": ("sft", {"train": SGD | {"micro_tokens": 1}}),
+    "sft": ("sft", {"train": SGD | {"micro_tokens": 1}, "eval": ANSWERED}),
     "mcq": ("mcq", {"train": SGD}),
     "dpo": ("dpo", {"train": SGD}),
     "dpo-precomputed": ("dpo", {"train": SGD | {"precompute_ref_log_probs": True}, "lora": None}),
@@ -40,7 +44,7 @@ AS_ONE = {
 }
 SHARDED = {
     "cpt": ("cpt", {"lora": None}),
-    "sft": ("sft", {"train": {"micro_tokens": 1}, "eval": DRIVEN}),
+    "sft": ("sft", {"train": {"micro_tokens": 1}, "eval": ANSWERED | DRIVEN}),
     "mcq": ("mcq", {}),
     "dpo": ("dpo", {}),
     "orpo": ("orpo", {"lora": None}),
