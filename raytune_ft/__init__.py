@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from raytune_ft.api import check, compare, evaluate, run, status, sweep
+from raytune_ft.api import check, compare, evaluate, predict, run, status, sweep
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.envs.interface import Environment, EnvOptions, Replay, Turn
 from raytune_ft.rewards.base import Group, Reward
@@ -26,6 +26,7 @@ __all__ = [
     "check",
     "compare",
     "evaluate",
+    "predict",
     "run",
     "status",
     "sweep",

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from raytune_ft.cli import export, jobs, models, play, project, report, rewards, serving, submit
+from raytune_ft.cli import export, jobs, models, play, predict, project, report, rewards, serving, submit
 from raytune_ft.cli.output import err, say
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted, RunError
@@ -58,6 +58,7 @@ app.command()(report.report)
 app.command("eval")(models.evaluate)
 app.command("compare")(models.compare)
 app.command()(models.generate)
+app.command()(predict.predict)
 app.command()(serving.chat)
 app.command()(serving.serve)
 app.command()(play.play)
