@@ -40,6 +40,7 @@ PRIVATE = {
     "trl:GRPOTrainer": "_buffered_inputs _calculate_rewards _compute_loss _entropy_bonus_enabled _generate "
     "_generate_and_score_completions _generate_single_turn _get_per_token_logps_and_entropies _is_vlm "
     "_logs _metrics _prepare_inputs _step _tokenize_prompts",
+    "trl:KTOTrainer": "_compute_kl_logps",
     "trl.kernels.chunked_logprob": "_use_triton",
     "torch:Tensor": "_version",
     "torch.nn:Module": "_backward_hooks _compiled_call_impl _forward_hooks _forward_pre_hooks _modules",
@@ -91,7 +92,8 @@ def defined_in(tree):
 def trainers_names():
     import trl
 
-    classes = {base for name in ("SFTTrainer", "DPOTrainer", "GRPOTrainer") for base in getattr(trl, name).__mro__[:-1]}
+    names = ("SFT", "DPO", "GRPO", "KTO", "Reward", "Distillation")
+    classes = {base for name in names for base in getattr(trl, f"{name}Trainer").__mro__[:-1]}
     return {name for each in classes for name in re.findall(r"(?:self\.|def )(_\w+)", inspect.getsource(each))}
 
 

@@ -13,6 +13,7 @@ from raytune_ft.core.errors import InputError
 from raytune_ft.core.masking import VARIABLE_PREFIX
 from raytune_ft.core.secrets import is_option, references
 from raytune_ft.core.settings import nested_values
+from raytune_ft.core.stage_paths import stage_in
 from raytune_ft.data.sources import HUB, Source
 from raytune_ft.export.stage import ExportStage
 from raytune_ft.models.identity import adapter_base
@@ -75,8 +76,8 @@ def _repositories(settings: Any) -> Iterator[tuple[str, str]]:
     for value in nested_values(settings):
         if isinstance(value, Source) and value.on_hub:
             yield "dataset", value.path.removeprefix(HUB)
-        elif isinstance(value, ModelSpec):
-            names = filter(None, (value.path, value.tokenizer))
+        elif isinstance(value, ModelSpec) and not stage_in(value.path):
+            names = filter(None, (value.path, value.tokenizer, value.template_model))
             yield from (("model", name) for name in names if not Path(name).is_absolute())
             if value.path != STAND_IN:
                 with suppress(InputError):  # what can't be read is reported when the job is checked

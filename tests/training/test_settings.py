@@ -21,6 +21,7 @@ from raytune_ft.algorithms.mcq import McqStage
 from raytune_ft.algorithms.orpo import OrpoStage
 from raytune_ft.algorithms.sft import SftStage
 from raytune_ft.config.job import Resources, load_job, read_job
+from raytune_ft.config.kinds import class_of
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_rows
 from raytune_ft.launch.placement import place
@@ -35,6 +36,7 @@ from tests.jobs import logged, run_here
 
 ROWS = str(Path(__file__).parents[1] / "fixtures/format-1/rows.jsonl")
 KINDS = {"cpt": CptStage, "sft": SftStage, "mcq": McqStage, "dpo": DpoStage, "orpo": OrpoStage, "grpo": GrpoStage}
+KINDS |= {kind: class_of(kind) for kind in ("kto", "reward", "distill")}
 
 # Passed on to TRL's config class. These can change the result.
 LEARNING = """
@@ -50,7 +52,8 @@ LEARNING = """
     use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target off_policy_mask_threshold
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_clip_max
     vllm_importance_sampling_clip_min vllm_importance_sampling_cap use_bias_correction_kl use_transformers_paged
-    use_transformers_continuous_batching transformers_continuous_batching_config
+    use_transformers_continuous_batching transformers_continuous_batching_config desirable_weight undesirable_weight
+    center_rewards_coefficient
 """
 # Passed on too. These change no more than rounding does.
 RUNNING = """
@@ -95,7 +98,7 @@ OTHER_VALUES = {
 
 
 def stage_with(kind, train=None, **settings):
-    rewards = {"rewards": {"short": "length"}} if kind == "grpo" else {}
+    rewards = {"grpo": {"rewards": {"short": "length"}}, "distill": {"teacher": "a/b"}}.get(kind, {})
     return KINDS[kind].model_validate({"kind": kind, "data": ROWS, "train": train or {}, **rewards, **settings})
 
 
@@ -110,6 +113,8 @@ def among(kind, *lists):
 def other_value(kind, name):
     config = KINDS[kind].config_name
     usual, types = trl_names.defaults(config).get(name), trl_names.accepted(config).get(name, ["int"])
+    if (kind, name) == ("kto", "loss_type"):
+        return "apo_zero_unpaired"
     if name in OTHER_VALUES:
         return OTHER_VALUES[name]
     if types[0].startswith("="):
