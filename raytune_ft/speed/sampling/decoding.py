@@ -15,6 +15,7 @@ from raytune_ft.speed.sampling.speculative import Drafter, as_text
 _LONGEST_DRAFT = 64
 _LEAST_WORTH = 0.5  # of a draft token, in tokens
 _LEAST_KEPT = 8
+_HORIZON = 256  # tokens that a row is expected to add; most answers end long before their limit
 
 
 @dataclass
@@ -27,7 +28,7 @@ class _Row:
 
 
 class Decoding:
-    """The running batch. It has at most `rows` rows, which can come to at most `room` distinct tokens."""
+    """The running batch. It has at most `rows` rows, and about `room` tokens in its cache."""
 
     def __init__(self, tree: TreeModel, rows: int, room: int) -> None:
         self.tree, self.drafter = tree, Drafter()
@@ -57,12 +58,13 @@ class Decoding:
         self.tree.forget()
 
     def step(self) -> list[Request]:
+        self._evict()
         if self.waiting and len(self._rows) < self._most_rows:
             self._admit()
         rows = sorted(self._rows, key=lambda row: row.text)  # rows that share most become neighbours
         self._draft(rows)
         if self.tree.cache.free < sum(len(row.draft) + 1 for row in rows):
-            self.tree.cache.retain([*self._kept, *(row.path for row in rows)])
+            self._free_the_rest()
         chosen = self._verify(rows)
         self.drafter.learn([self._accept(row, chosen) for row in rows])
         self._kept[:0] = [row.path for row in rows if row.request.done]
@@ -74,35 +76,52 @@ class Decoding:
         cache = self.tree.cache
         paths = [cache.extend(ROOT, sequence) for sequence in sequences]
         self._kept = paths
-        cache.retain([*paths, *(row.path for row in self._rows)])
+        self._free_the_rest()
         ordered = [paths[place] for place in sorted(range(len(paths)), key=lambda place: list(sequences[place]))]
         slots, logits = zip(*self.tree.logits(ordered, [1] * len(paths)), strict=True)
         places = {slot: place for place, slot in enumerate(slot for some in slots for slot in some)}
         return torch.cat(logits)[to_device([places[path[-1]] for path in paths], self.tree.device)]
+
+    def _free_the_rest(self) -> None:
+        self.tree.cache.retain([*self._kept, *(row.path for row in self._rows)])
+
+    def _evict(self) -> None:
+        """Where answers outgrow the cache, finished rows leave it. Then the shortest wait, to be run again later."""
+        if len(self.tree.cache) > self._room:
+            self._free_the_rest()
+        while len(self.tree.cache) > self._room:
+            if self._kept:
+                self._kept.pop()
+            elif len(self._rows) > 1 and not any(row.request.noise for row in self._rows):
+                self._rows.sort(key=lambda row: -len(row.path))
+                self.waiting.appendleft(self._rows.pop().request)
+            else:
+                return
+            self._free_the_rest()
 
     def _admit(self) -> None:
         """Fills the free rows, keeps the finished ones that there is room for, and reserves the batch's cache."""
         cache = self.tree.cache
         self._most_kept = max(self._most_kept, len(self))
         held = cache.marks(row.path for row in self._rows)
-        needed = int(held.sum()) + sum(row.request.longest - len(row.path) for row in self._rows)
+        needed = int(held.sum()) + sum(_expected_length(row.request) - len(row.path) for row in self._rows)
         while self.waiting:
             request = self.waiting[0]
             tokens = request.prompt + request.ids
-            more = request.longest - int(held[cache.find(tokens)].sum())
+            more = _expected_length(request) - int(held[cache.find(tokens)].sum())
             full = len(self._rows) >= self._most_rows or needed + more > self._room
             if self._rows and full and request.noise is None:  # rows that share their noise must start together
                 break
             self._rows.append(_Row(self.waiting.popleft(), as_text(tokens), cache.extend(ROOT, tokens)))
             held, needed = cache.marks([self._rows[-1].path], held), needed + more
-        kept = []
+        kept: list[Path] = []
         for path in self._kept:
             more = len(path) - int(held[path].sum())
             if more and needed + more <= self._room and len(kept) < self._most_kept:
                 kept.append(path)
                 held[path], needed = True, needed + more
         self._kept = kept
-        cache.retain([*kept, *(row.path for row in self._rows)])
+        self._free_the_rest()
         cache.reserve(min(needed, self._room))
 
     def _draft(self, rows: list[_Row]) -> None:
@@ -169,3 +188,7 @@ class Decoding:
         row.text += as_text(request.ids[before:])
         row.path = row.path[: len(row.text) - 1]
         return row.text, len(request.ids) - before
+
+
+def _expected_length(request: Request) -> int:
+    return min(request.longest, len(request.prompt) + len(request.ids) + _HORIZON)

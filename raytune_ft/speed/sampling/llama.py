@@ -14,6 +14,7 @@ from transformers import LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM,
 
 from raytune_ft.speed import kernels
 from raytune_ft.speed.checks import configured_windows
+from raytune_ft.speed.layers import Fused
 from raytune_ft.speed.projections import Projection
 from raytune_ft.speed.sampling.attention import CachedAttention
 from raytune_ft.speed.sampling.half_weights import FEW_TOKENS, HalfWeights
@@ -89,7 +90,11 @@ def _norm(module: Any) -> Operation:
 
 def _linear(halves: HalfWeights | None, *layers: Any) -> Operation:
     """The layers' outputs side by side."""
-    projection = Projection(layers) if all(hasattr(layer, "out_features") for layer in layers) else None
+    # TRL gives the head a `forward` of its own to run it in float32.
+    usual = all(
+        hasattr(layer, "out_features") and isinstance(vars(layer).get("forward"), Fused | None) for layer in layers
+    )
+    projection = Projection(layers) if usual else None
     weight = layers[0].weight
     # A 16-bit model's adapters run in 16 bits, as they do in training.
     with torch.autocast(weight.device.type, enabled=weight.dtype in (torch.float16, torch.bfloat16)):

@@ -78,6 +78,11 @@ def test_a_setting_that_trl_inherits_from_the_model_counts_too(tmp_path):
     assert "no_repeat_ngram_size" in install(trainer)
 
 
+def test_a_head_that_trl_runs_in_float32_is_served(tmp_path):
+    trainer, _ = make_trainer(tmp_path, lively(vocab_size=448).bfloat16(), cast_lm_head_to_fp32=True)
+    assert install(trainer) is None
+
+
 def test_a_subclass_keeps_its_own_sampling(tmp_path):
     class Custom(GRPOTrainer):
         def _generate_single_turn(self, *args):

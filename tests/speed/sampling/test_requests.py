@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from raytune_ft.core.errors import RunError
+from raytune_ft.speed.sampling import decoding
 from raytune_ft.speed.sampling import generator as generator_module
 from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.speed.sampling.options import Options
@@ -68,6 +69,20 @@ def test_the_cache_limit_counts_a_shared_prompt_once(monkeypatch):
     assert set(generator.step()) == set(group)
     finish(generator)
     assert len(other.ids) == 2  # alone, though it is over the limit
+
+
+def test_answers_that_outgrow_the_cache_take_turns_and_stay_the_same(monkeypatch):
+    model, prompts, options = lively(), [[token] for token in range(10, 16)], Options(30, 5.0)
+    expected = Generator(model, [], 0).generate(prompts, 30, temperature=5.0)
+    monkeypatch.setattr(generator_module, "_cache_tokens", lambda _: 60)
+    monkeypatch.setattr(decoding, "_HORIZON", 4)
+    generator = Generator(model, [], 0)
+    requests = [generator.submit(prompt, options, seed) for seed, prompt in enumerate(prompts)]
+    assert len(generator.step()) == 6
+    while generator.busy:
+        generator.step()
+        assert len(generator.tree.cache) <= 60 + 16  # and one step's tokens
+    assert [request.ids for request in requests] == expected
 
 
 def test_a_conversation_that_waits_keeps_its_cache_while_others_take_turns():
