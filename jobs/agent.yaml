@@ -5,11 +5,11 @@ lora: {r: 16, alpha: 32}
 seed: 42
 
 stages:
-  warmup: # shows how to call the tool, in conversations of which most end in a wrong answer
+  warmup: # shows how to call the tool, in conversations that mostly stop one call too soon
     kind: sft
     data: ../data/agent/warmup.jsonl
     tools: &tools [{use: agent.py:lookup, reads: ../data/agent/staff.db}]
-    train: {learning_rate: 1e-3, num_train_epochs: 1, batch_size: 4}
+    train: {learning_rate: 1e-3, num_train_epochs: 1, batch_size: 4, train_sampling_strategy: sequential}
 
   agent: # is told only whether the final answer was right
     kind: grpo
@@ -22,6 +22,7 @@ stages:
       max_steps: 12
       batch_size: 16 # conversations, so two questions
       num_generations: 8
+      temperature: 0.8
       max_tool_calling_iterations: 3
       max_completion_length: 200 # for the whole conversation, results included
       micro_tokens: 6000

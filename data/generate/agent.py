@@ -1,4 +1,4 @@
-"""A staff database, questions about it, and conversations of a careless assistant who looks things up."""
+"""A staff database, questions about it, and conversations of a hasty assistant who looks things up."""
 
 import sqlite3
 from contextlib import closing
@@ -24,8 +24,8 @@ QUESTIONS = {
     "city": ("Which city is {} in?", "Where does {} work?"),
     "team": ("Which team is {} on?", "Name the team of {}."),
 }
-# Of ten conversations: about a person; about a boss, whom it looks up first; about a boss, which it overlooks.
-WARM_UP = ["own"] * 2 + ["careful"] * 2 + ["careless"] * 6
+# Of four conversations, one is about a person. Three are about a boss, and two of those stop at the boss's name.
+WARM_UP = ["own", "hasty", "careful", "hasty"]
 
 
 def write(folder: Path, rng: Random) -> None:
@@ -43,7 +43,7 @@ def write(folder: Path, rng: Random) -> None:
     def conversation(name: str, kind: str) -> Row:
         field, row = question(name, of_boss=kind != "own")
         messages = [{"role": "user", "content": row["prompt"]}]
-        for wanted in ["boss"] * (kind == "careful") + [field]:
+        for wanted in {"own": [field], "hasty": ["boss"], "careful": ["boss", field]}[kind]:
             function = {"name": "lookup", "arguments": {"person": name, "field": wanted}}
             name = staff[name][wanted]
             messages.append(
@@ -55,7 +55,7 @@ def write(folder: Path, rng: Random) -> None:
     def questions(people: list[str]) -> list[Row]:
         return [question(name, of_boss=place % 5 > 0)[1] for place, name in enumerate(people)]
 
-    write_rows(folder / "agent/warmup.jsonl", map(conversation, names[:40] * 2, WARM_UP * 8))
+    write_rows(folder / "agent/warmup.jsonl", map(conversation, names[:40] + names[1:40] + names[:1], WARM_UP * 20))
     write_rows(folder / "agent/questions.jsonl", questions(names[40:80]))
     write_rows(folder / "agent/questions-validation.jsonl", questions(names[80:120]))
     (file := folder / "agent/staff.db").unlink(missing_ok=True)

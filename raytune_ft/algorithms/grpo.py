@@ -78,6 +78,8 @@ class GrpoStage(ToolUse):
                 raise error_at("may_be_constant", f"there is no reward '{name}'; {did_you_mean(name, self.rewards)}")
         if self.tools and self.eval and self.eval.max_answer_tokens:
             raise error_at(("eval", "max_answer_tokens"), "with tools, train.max_completion_length is the one limit")
+        if self.train.get("max_tool_calling_iterations", 1) < 1:
+            raise error_at(("train", "max_tool_calling_iterations"), "should be at least 1, or no tool could be called")
         if self.generations < 2:
             raise error_at(("train", "num_generations"), "should be at least 2, since answers are compared")
         if not self.rewards and not self.tools:

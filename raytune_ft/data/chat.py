@@ -22,6 +22,7 @@ DOUBLED_BOS = "doubled BOS at the start, from the data or the chat template; one
 SPLIT = "the chat template rewrites earlier turns, so those are trained as sequences of their own"
 OPENING_TURN = "the conversation opens with the assistant, and that turn is not trained"
 ADDED_EOS = "missing EOS: the chat template ends a turn in plain text, so an EOS is trained after the last one"
+UNLISTED_TOOLS = "the conversation calls tools that its prompt doesn't list; give the stage or the rows `tools`"
 _CONTEXT_CHARACTERS = 64
 
 
@@ -74,6 +75,9 @@ class Renderer:
             completion = [{"role": "assistant", "content": completion}]
         turns = self._turns(prompt)
         messages, tools = self._conversation(prompt, [*(message | {"weight": 0} for message in history), *completion])
+        is_listed = tools or self.rendering.template_options.get("tools")
+        if not is_listed and any(message.get("tool_calls") for message in completion):
+            self.notes.add(UNLISTED_TOOLS)
         sequences: list[Pieces] = []
         written = ""
         for place, message in enumerate(messages):

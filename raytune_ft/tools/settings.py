@@ -16,7 +16,7 @@ from raytune_ft.tools.ready_made import Python, Search, Sql
 
 BUILT_IN: dict[str, type[ToolOptions]] = {"mcp": McpServer, "python": Python, "search": Search, "sql": Sql}
 FLAG_HELP = "A tool: file.py:function, file.py:Class, an MCP server's URL, python, sql=FILE or search=FOLDER."
-_MAIN_OPTION = {"mcp": "url", "search": "path", "sql": "path"}  # `{sql: FILE}` is `{use: sql, path: FILE}`
+MAIN_OPTION = {"mcp": "url", "search": "path", "sql": "path"}  # `{sql: FILE}` is `{use: sql, path: FILE}`
 
 
 class ToolSpec(Choice):
@@ -38,8 +38,8 @@ class ToolSpec(Choice):
             return given
         if isinstance(given.get("reads"), str):
             given = given | {"reads": [given["reads"]]}
-        if "use" not in given and (use := next(filter(given.__contains__, _MAIN_OPTION), None)):
-            return {"use": use} | {_MAIN_OPTION[use] if key == use else key: value for key, value in given.items()}
+        if "use" not in given and (use := next(filter(given.__contains__, MAIN_OPTION), None)):
+            return {"use": use} | {MAIN_OPTION[use] if key == use else key: value for key, value in given.items()}
         return given
 
     @model_validator(mode="after")
@@ -67,7 +67,7 @@ def from_flags(flags: Iterable[str]) -> tuple[ToolSpec, ...]:
     for text in (part.strip() for flag in flags for part in flag.split(",") if part.strip()):
         use, _, value = ("mcp", "", text) if text.startswith(("http://", "https://")) else text.partition("=")
         try:
-            specs.append(ToolSpec.model_validate({use: value} if use in _MAIN_OPTION and value else text))
+            specs.append(ToolSpec.model_validate({use: value} if use in MAIN_OPTION and value else text))
         except ValidationError as error:
             cause = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise InputError(f"--tools {text}: {cause}. {FLAG_HELP}") from None

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from raytune_ft.data.chat import Renderer, render_prompt
+from raytune_ft.data.chat import UNLISTED_TOOLS, Renderer, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.tool_turns import LOSES_TEXT, ONE_CALL
 from tests.data.tokenizers_for_tests import BRIEF, assistant, letters, shown, user
@@ -70,7 +70,9 @@ def talk(results=RESULTS, content="", calls=BOTH, **more):
 def rendered(prepared):
     def rendered(source, messages, **row):
         made = prepared("sft", [{"messages": messages, **row}], letters(source))
-        return shown(made.train, letters(source)), made.report.warnings
+        warnings, unlisted = made.report.warnings, f"1 row: {UNLISTED_TOOLS}"
+        assert (unlisted in warnings) == ("tools" not in row)
+        return shown(made.train, letters(source)), [warning for warning in warnings if warning != unlisted]
 
     return rendered
 

@@ -1,21 +1,23 @@
 import time
 from concurrent.futures import Future
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.pools import ActorLost, InProcessPool
-from raytune_ft.data.chat import Renderer
+from raytune_ft.data.chat import Renderer, render_prompt
 from raytune_ft.data.rendering_settings import Rendering
 from raytune_ft.data.shapes import Prompt
+from raytune_ft.evaluation.prompting import Prompting
 from raytune_ft.rewards.service import Scorers, score_groups
 from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rollouts.trajectory import Completion
 from raytune_ft.tools.agent import Agent
 from raytune_ft.tools.metrics import tool_metrics
 from raytune_ft.tools.service import Calls, ToolHost
-from tests.data.tokenizers_for_tests import BRIEF, letters
+from tests.data.tokenizers_for_tests import BRIEF, letters, user
 from tests.tools.helpers import DESK, call, converse, results, saying, specs
 
 
@@ -233,3 +235,14 @@ def test_an_endpoint_gets_messages_and_its_own_call_ids_back(tmp_path):
 def test_tools_that_cannot_be_offered_are_refused(tmp_path, given, message):
     with pytest.raises(InputError, match=message):
         Agent(specs(tmp_path, *given, code=DESK + "def bare(x): ..."), None, Rendering())
+
+
+def test_an_export_lists_the_tools_of_training_unless_its_caller_brings_others():
+    def schemas(name):
+        return [{"type": "function", "function": {"name": name, "parameters": {"a": {"default": None}}}}]
+
+    prompting = Prompting(template_options={"tools": schemas("add")}, uses_tools=True)
+    prompting.ship(shipped := deepcopy(letters(BRIEF)))
+    for given in (None, schemas("other")):
+        sent = shipped.apply_chat_template([user("Go")], given, add_generation_prompt=True)["input_ids"]
+        assert sent == render_prompt(letters(BRIEF), [user("Go")], prompting.rendering, given)
