@@ -14,9 +14,11 @@ from raytune_ft.data.columns import BadRow
 from raytune_ft.data.prompt_rows import PromptRow
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.evaluation.metrics import RowMetrics
+from raytune_ft.rewards.exact_answer import ExactAnswer
 from raytune_ft.rewards.label import Label
+from raytune_ft.rewards.reference import ReferenceReward
 from raytune_ft.rewards.service import row_checker, score_groups
-from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.rewards.settings import RewardSpec, for_rows
 from raytune_ft.rollouts.loop import Sampler, answer
 from raytune_ft.rollouts.trajectory import Prompt, Trajectory
 from raytune_ft.stage.records import jsonable
@@ -113,6 +115,26 @@ def _after_conversation(trajectory: Trajectory) -> Answer:
         metrics=metrics,
         messages=trajectory.conversation.turns,
     )
+
+
+def fitted_to(rewards: Rewards, rows: Sequence[PromptRow], kind: str) -> dict[str, RewardSpec]:
+    """Settles what built-in rewards take from the rows as a whole: the labels, and the column that holds the answer.
+
+    A file's own `answer` is taken for the final answer of its completion. One that is longer than that can't be, and
+    is some other text, such as a help desk's reply beside the category that the model is to give. A `grpo` stage, by
+    `kind`, has trained on its rewards as they are.
+    """
+    columns = [row.columns for row in rows]
+    lengths = [
+        len(own["answer"]) - len(row.reference)
+        for row, own in zip(rows, columns, strict=True)
+        if row.reference is not None and own["reference"] == row.reference and isinstance(own["answer"], str)
+    ]
+    fitted = dict(rewards)
+    for name, spec in rewards.items() if sum(lengths) > 0 and kind != "grpo" else ():
+        if isinstance(spec.checked, ExactAnswer | ReferenceReward) and spec.checked.column in (None, "answer"):
+            fitted[name] = spec.model_copy(update={"column": "reference"})
+    return for_rows(fitted, columns)
 
 
 def check_rewards(rewards: Rewards, env: EnvSpec | None, rows: Iterable[PromptRow]) -> None:

@@ -11,14 +11,13 @@ from pydantic import TypeAdapter
 from raytune_ft.core.files import read_json
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prompt_rows import PromptRow
-from raytune_ft.evaluation.answers import ScoredAnswer, answer_rows, read_answers, score_answers
+from raytune_ft.evaluation.answers import ScoredAnswer, answer_rows, fitted_to, read_answers, score_answers
 from raytune_ft.evaluation.settings import rewards_as_trained
 from raytune_ft.export.served import gguf_sampler
 from raytune_ft.export.verification import load_merged
 from raytune_ft.models.devices import Device
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.rewards.service import Scorers
-from raytune_ft.rewards.settings import for_rows
 from raytune_ft.rollouts.loop import Sampler
 from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.stage.folder import StageFolder, check_format
@@ -54,9 +53,7 @@ class ExportScorer:
         rewards, env = rewards_as_trained(record["settings"])
         with self._sampler(file, record["answer_tokens"], llama_cpp, device, fast, on_step) as sampler:
             answers = answer_rows(sampler, rows, lambda row: ids[id(row)], on_batch=lambda _: on_step())
-        return score_answers(
-            InProcessPool(Scorers), for_rows(rewards, (row.columns for row in rows)), env, rows, answers
-        )
+        return score_answers(InProcessPool(Scorers), fitted_to(rewards, rows, record["kind"]), env, rows, answers)
 
     @contextmanager
     def _sampler(

@@ -13,7 +13,15 @@ from raytune_ft.data.intake import BAD_ROW
 from raytune_ft.data.prompt_rows import PromptRow, each_prompt_row
 from raytune_ft.data.sources import Source
 from raytune_ft.envs.settings import EnvSpec
-from raytune_ft.evaluation.answers import Rewards, ScoredAnswer, check_rewards, score_answers, write_answers, write_rows
+from raytune_ft.evaluation.answers import (
+    Rewards,
+    ScoredAnswer,
+    check_rewards,
+    fitted_to,
+    score_answers,
+    write_answers,
+    write_rows,
+)
 from raytune_ft.evaluation.comparison import compare_answers, is_pass_fail, mean_interval, mean_of, pass_at
 from raytune_ft.evaluation.metrics import means
 from raytune_ft.evaluation.settings import rewards_as_trained
@@ -31,7 +39,6 @@ from raytune_ft.pipeline.inference import Candidate, Request, Sampling
 from raytune_ft.pipeline.scoring import StageRecord, ValidationRows
 from raytune_ft.pipeline.stage_paths import rewards_in_run
 from raytune_ft.rewards.service import Scorers
-from raytune_ft.rewards.settings import for_rows
 from raytune_ft.stage.origin import newest_first
 from raytune_ft.tools.settings import ToolSpec
 
@@ -84,8 +91,10 @@ def find_task(
     if not rows:
         raise InputError(f"{source.path} has no rows with a prompt to answer")
     rewards = rewards_in_run(rewards, *(each.name for each in (*others, model) if not each.endpoint))
-    rewards = for_rows(rewards, (row.columns for row in rows))
+    rewards = fitted_to(rewards, rows, trained.get("kind", ""))
     check_rewards(rewards, env, rows)
+    if not request.rewards:
+        watcher.note(f"scored as in training, by {', '.join(f'{name} ({spec.use})' for name, spec in rewards.items())}")
     tools = request.tools or tools_as_trained(trained)
     return Task(rows, counts, rewards, env, trained, tools, request.max_tokens or answer_limit(trained, tools), watcher)
 

@@ -11,9 +11,16 @@ from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import write_atomically
 from raytune_ft.data.prepare import Prepared
 from raytune_ft.data.prompt_rows import PromptEncoder
-from raytune_ft.evaluation.answers import Answer, ScoredAnswer, answer_rows, check_rewards, prompt_of, score_answers
+from raytune_ft.evaluation.answers import (
+    Answer,
+    ScoredAnswer,
+    answer_rows,
+    check_rewards,
+    fitted_to,
+    prompt_of,
+    score_answers,
+)
 from raytune_ft.evaluation.settings import ROW_ANSWER_TOKENS
-from raytune_ft.rewards.settings import for_rows
 from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.stage.base import StageContext
 from raytune_ft.stage.folder import FORMAT
@@ -34,7 +41,7 @@ class TaskScores:
                 "eval.rewards scores answers to prompts, and the validation rows are plain text. Give them a `prompt` "
                 "and an `answer` beside their text, or leave it out and go by the loss"
             )
-        self._rewards = for_rows(stage.held_out_rewards, (row.columns for row in self._rows))
+        self._rewards = fitted_to(stage.held_out_rewards, self._rows, stage.kind)
         self._encode = PromptEncoder(tokenizer, stage.rendering_for(context.task))
         self.answer_tokens = stage.answer_limit or self._usual_limit()
 

@@ -8,11 +8,16 @@ import raytune_ft
 from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
-from raytune_ft.evaluation.answers import read_answers
+from raytune_ft.core.pools import InProcessPool
+from raytune_ft.data.prompt_rows import PromptRow
+from raytune_ft.data.shapes import Prompt
+from raytune_ft.evaluation.answers import Answer, fitted_to, read_answers, score_answers
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.judging import final_value
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.tasks import plan_tasks
+from raytune_ft.rewards.service import Scorers
+from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.training import held_out
 from tests.evaluation.tickets import REWARDS, SOURCE, triage_stage, write_tickets
@@ -130,6 +135,17 @@ def test_every_kind_is_scored_against_its_own_reference(tmp_path, tiny_llama, ki
     assert [each.reference for each in answers] == [reference(each.row) for each in answers] != []
     expected = sum(len(reference(each.row)) for each in answers) / len(answers)
     assert folder.result().metrics["eval.rewards.echo"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("completion", "own", "said"),
+    [("billing", "We have refunded it.", "billing"), ("Twice 4 makes 8, then.", "8", "8")],
+)
+def test_a_files_own_answer_counts_only_as_the_end_of_its_completion(completion, own, said):
+    rows = [PromptRow(Prompt("Well?"), completion, {"answer": own})]
+    rewards = fitted_to({use: RewardSpec(use=use) for use in ("exact_answer", "token_f1")}, rows, "sft")
+    [scored] = score_answers(InProcessPool(Scorers), rewards, None, rows, [Answer(said)])
+    assert scored.rewards == {"exact_answer": 1, "token_f1": 1}
 
 
 def test_no_model_is_evaluated_on_the_same_rows_twice(tmp_path, tiny_llama, sampled, monkeypatch):
