@@ -93,7 +93,7 @@ def _answer_file(out: str | os.PathLike[str] | None) -> Path | None:
     file = Path(out).expanduser().resolve()
     if file.suffix != ".jsonl" or not file.parent.is_dir():
         raise InputError(f"--out should be a .jsonl file in a folder that exists, not {file}")
-    if file.exists() and not file.read_bytes().startswith(b'{"where": '):
+    if file.exists() and (file.is_dir() or file.read_bytes()[:9] not in (b"", b'{"where":')):
         raise InputError(f"--out would replace {file}, which doesn't hold earlier answers; choose another name")
     return file
 

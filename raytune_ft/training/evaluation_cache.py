@@ -31,6 +31,10 @@ class EvaluationCache:
         if step != self._step:
             self._of_this_step = {}
         self._step, self._model_key = step, model_key
+        if step and model_key and self._task.scores and self._context.rank == 0:
+            for file in self._context.storage.children(self._task.scores):
+                if file.name.startswith(f"{model_key}-"):  # from before the stage was deleted and trained again
+                    self._context.storage.remove(file)
 
     def get(self, asked: list[Any], evaluate: Callable[[], Value], *, together: bool = True) -> Value:
         """`asked` is all that decides the value, beside the model. With `together`, every rank must call it."""
@@ -38,7 +42,7 @@ class EvaluationCache:
         file = folder / f"{self._model_key}-{name}.json" if folder and self._model_key else None
         if name not in self._of_this_step:
             stored = None
-            if file and not self._step:  # what is stored for a result is from before the stage was trained again
+            if file and not self._step:
                 stored = ranks.on_first(partial(read_json, file)) if together else read_json(file)
             self._of_this_step[name] = stored or evaluate()
         if file and self._context.rank == 0:
