@@ -30,6 +30,7 @@ from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.training.data import prepared_rows
 
 _FEWEST_PROMPTS, _MOST_PROMPTS, _SECONDS = 4, 64, 45
+_FEW_GROUPS = 16
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": None}  # as TRL has them
 _NOT_APPLIED = {"repetition_penalty": 1.0, "generation_kwargs": None}
 
@@ -55,7 +56,7 @@ def probe_stages(
         except InputError as error:
             raise InputError(f"stage {name}: {error}") from error
         summary = summarise(groups, probe.stage.rewards, probe.stage.train, probe.is_solved)
-        found[name] = summary | {"model": model, "is_starting_model": not notes, "notes": notes + probe.notes}
+        found[name] = summary | {"model": model, "is_starting_model": not notes, "notes": notes + probe.notes(groups)}
     return found
 
 
@@ -97,11 +98,19 @@ class _Probe:
             **sampling | {"top_k": max(0, sampling["top_k"])},
         )
 
-    @property
-    def notes(self) -> list[str]:
-        left_out = [f"train.{key}" for key, usual in _NOT_APPLIED.items() if self.stage.train.get(key, usual) != usual]
-        notes = [f"The probe samples without {' and '.join(left_out)}."] if left_out else []
-        return notes + (["The prompts are the stage's `data`, without own_states."] if self.stage.own_states else [])
+    def notes(self, groups: list[SampledGroup]) -> list[str]:
+        notes = [
+            f"The probe samples without train.{key}."
+            for key, usual in _NOT_APPLIED.items()
+            if self.stage.train.get(key, usual) != usual
+        ]
+        if self.stage.own_states:
+            notes.append("The prompts are the stage's `data`, without own_states.")
+        if len(groups) < min(_FEW_GROUPS, len(self._rows)):
+            notes.append(
+                f"{len(groups)} groups can miss a rare success; `--rows {_MOST_PROMPTS}` takes longer, and is surer."
+            )
+        return notes
 
     def sample_groups(self, prompts: int | None) -> list[SampledGroup]:
         """Of rows from all over the data. The batches double, for as long as the next will fit in the time."""

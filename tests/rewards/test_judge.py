@@ -3,10 +3,12 @@ import threading
 
 import pytest
 
+import raytune_ft
 from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.launch.variables import referenced_variables
 from raytune_ft.rewards.judge import read_score
+from tests.jobs import logged, run_here, write_job, write_rows
 from tests.rewards.helpers import scores
 from tests.rollouts.api import completion, scripted_api
 
@@ -103,3 +105,26 @@ def test_only_the_jobs_own_key_is_sent_and_none_is_stored(tmp_path, monkeypatch)
     assert referenced_variables([referred]) == ["JUDGE_KEY"]
     assert "spelled-out-key" not in spelled_out.model_dump_json()
     assert len({job.stages["tune"].rewards["kind"].fingerprint() for job in (referred, spelled_out)}) == 1
+
+
+def test_grpo_checks_and_trains_on_a_judge_beside_the_other_rewards(tmp_path, tiny_llama):
+    rows = [{"prompt": f"Is it a {name}?", "answer": name, "record": {"animal": name}} for name in ("fox", "dog")]
+
+    def verdict(messages):
+        answer = json.loads(messages[-1]["content"])["answer"]
+        return "Hmm." if len(answer) % 2 == 0 else f"Score: {len(answer) % 10}"
+
+    with scripted_api(verdict) as api:
+        rewards = {name: name for name in ("token_f1", "rouge", "chrf")} | {
+            "label": {"use": "label", "labels": ["fox", "dog"]},
+            "fields": {"use": "json_fields", "column": "record"},
+            "judge": {"use": "judge", "url": api.url, "model": "critic", "rubric": "Be brief."},
+        }
+        train = {"num_generations": 4, "batch_size": 8, "max_completion_length": 4, "max_steps": 1}
+        stage = {"kind": "grpo", "data": write_rows(tmp_path / "rows.jsonl", rows), "rewards": rewards, "train": train}
+        job = write_job(tmp_path, tiny_llama, {"tune": stage})
+        assert raytune_ft.check(job).stages["tune"]["audit"] == "passed on 2 rows"
+        folder = run_here(job)["tune"]
+    assert 0 < logged(folder, "rewards/judge/missing_share")[0] < 1
+    assert logged(folder, "rewards/judge/mean")[0] >= 0.1  # the least that it gives, so no gap counted as 0
+    assert all(0 <= logged(folder, f"rewards/{name}/mean")[0] < 1 for name in rewards)

@@ -62,7 +62,7 @@ def test_it_samples_the_stages_start_with_its_settings(tmp_path, tiny_llama, cap
     run_here(write_job(tmp_path, tiny_llama, {"warm": warm_up}))
     write_job(tmp_path, tiny_llama, {"warm": warm_up, "rl": rl})
     trained = probed(capfd, job, "--rows", 2, "stages.rl.train.top_k=1")
-    assert (trained["model"], trained["is_starting_model"], trained["notes"]) == ("the model of stage warm", True, [])
+    assert (trained["model"], trained["is_starting_model"]) == ("the model of stage warm", True)
     assert trained["rewards"] != greedy["rewards"]
 
 
