@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class Engine(ABC):
 
     @cached_property
     def prompting(self) -> Prompting:
-        return Prompting.of(self._spec and self._spec.folder, self.tokenizer)
+        return Prompting.of(self._spec.folder if self._spec else None, self.tokenizer)
 
     def encode(self, messages: Messages, tools: Tools = None) -> list[int]:
         """As in training. A lone question is asked as `generate` asks it, but can't bring turns of its own."""
@@ -81,7 +81,11 @@ class ModelEngine(Engine):
         self, prompt: list[int], options: Options, seed: int, with_ids: bool
     ) -> AsyncGenerator[Progress, None]:
         updates: asyncio.Queue[_Update] = asyncio.Queue()
-        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, updates.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def tell(update: _Update) -> None:
+            loop.call_soon_threadsafe(updates.put_nowait, update)
+
         try:
             await asyncio.wrap_future(self._thread.submit(self._add, prompt, options, seed, tell))
             told = 0
