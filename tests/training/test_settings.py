@@ -53,7 +53,7 @@ LEARNING = """
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_clip_max
     vllm_importance_sampling_clip_min vllm_importance_sampling_cap use_bias_correction_kl use_transformers_paged
     use_transformers_continuous_batching transformers_continuous_batching_config desirable_weight undesirable_weight
-    center_rewards_coefficient
+    center_rewards_coefficient max_tool_calling_iterations
 """
 # Passed on too. These change no more than rounding does.
 RUNNING = """
@@ -84,9 +84,9 @@ ALREADY_SO = """
 STAGE_KEYS = """
     kind parent data validation eval train lora freeze_embeddings save_minutes keep_best chat template_options template
     overlong reasoning keep_tokens max_tokens save_tokens kd_alpha teacher lambda_or env rewards own_states
-    whole_episodes audit may_be_constant shuffle_options early_stopping
+    whole_episodes audit may_be_constant shuffle_options early_stopping tools
 """
-RESOURCES = "workers device gpus cpus gpu_memory_gb simulators scorers actor_timeout max_failures"
+RESOURCES = "workers device gpus cpus gpu_memory_gb simulators scorers tools actor_timeout max_failures"
 # For the settings whose other values can't be made up from their type.
 OTHER_VALUES = {
     "train_sampling_strategy": "sequential",
