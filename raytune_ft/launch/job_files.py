@@ -25,6 +25,7 @@ from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base
 from raytune_ft.pipeline.inputs import Input
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
+from raytune_ft.tools.settings import ToolSpec
 
 Files = dict[Path, Path | bytes]  # where each belongs, and the file to read or its content
 _PROGRAMS = ("llama_cpp", "converter")  # installed on the nodes
@@ -171,6 +172,9 @@ def _job_that_reads(document: Document, keys: Keys, absolute: str) -> Job | None
 def _files_at(path: Path, job: Job, shared: Sequence[PurePosixPath]) -> Files:
     if sources := [one for one in nested_values(job) if isinstance(one, Source) and one.path == str(path)]:
         return {Path(os.path.normpath(file)): file for source in sources for file in source.files()}
+    read = {file for one in nested_values(job) if isinstance(one, ToolSpec) for file in one.files()}
+    if read := {file for file in read if file.is_relative_to(path)}:
+        return {file: file for file in sorted(read) if file == path or not _holds_secrets(file)}
     return _with_base(path, shared)
 
 

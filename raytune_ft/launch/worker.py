@@ -125,6 +125,7 @@ class Worker:
             stop_requested=lambda: bool(channel.get("stop")),
             storage=place.storage,
             first_on_node=_is_first_on_node(place, channel, rank),
+            tools=self.resources.pools.tools,
         )
         context.stop_if_requested()
         nodes.require_visible(self.resources.store)
