@@ -15,6 +15,7 @@ from raytune_ft.envs.options import Choice
 from raytune_ft.envs.settings import EnvSpec
 from raytune_ft.export.gguf.kinds import Kind as GgufKind
 from raytune_ft.rewards.settings import RewardSpec
+from raytune_ft.tools.settings import MAIN_OPTION, ToolSpec
 from raytune_ft.training import options
 from raytune_ft.training.stage import TrainingStage
 from raytune_ft.training.trl_names import accepted
@@ -34,6 +35,7 @@ _OTHER_SPELLINGS: dict[tuple[str, str], Schema] = {
     ("Lora", "modules_to_save"): _TEXT,
     ("StageEval", "retain"): {"$ref": f"{_PLACE}Source"},
     ("JsonSchema", "schema"): _TEXT,
+    ("ToolSpec", "reads"): _TEXT,
     ("ExportStage", "gguf"): {"enum": [False, *(kind.upper() for kind in get_args(GgufKind))]},
     ("ExportStage", "dtype"): {"enum": ["bf16", "fp16"]},
     ("ExportStage", "qlora_base"): {"const": "dequantised"},
@@ -50,6 +52,7 @@ _HINTS = {
     "data": "A file, folder, glob or hub data set, or a list of them. Paths start at this file's folder.",
     "validation": "Held-out rows, or a fraction of `data`. Scored before, during and after training.",
     "eval": "Task scores before and after: `rewards` for the validation rows, `retain` rows, or episodes in an `env`.",
+    "tools": "For the model to call: file.py:function, file.py:Class, {mcp: URL}, python, {sql: FILE}, {search: DIR}.",
     "retain": "Rows that are never trained on. Their loss shows forgetting.",
     "early_stopping": "Ends the stage after this many evaluations without improvement.",
     "train": "The names of TRL's config classes, and batch_size, micro_tokens and max_minutes.",
@@ -78,7 +81,7 @@ class _Generator(GenerateJsonSchema):
 
 def job_schema() -> Schema:
     stages = {kind: class_of(kind) for kind in STAGES.loadable()}
-    choices = {spec: _declared_options(spec) for spec in (EnvSpec, RewardSpec)}
+    choices = {spec: _declared_options(spec) for spec in (EnvSpec, RewardSpec, ToolSpec)}
     models: list[type[Settings]] = [Job, *stages.values(), *(each for own in choices.values() for each in own.values())]
     places, made = models_json_schema(
         [(model, "validation") for model in models], ref_template=_PLACE + "{model}", schema_generator=_Generator
@@ -99,7 +102,11 @@ def job_schema() -> Schema:
     for spec, declared in choices.items():
         own = known[spec.__name__]["properties"]
         known[spec.__name__] = _choice(own, spec.registry, {use: of(model) for use, model in declared.items()})
+    short_tools = [{"type": "object", "required": [use]} for use in MAIN_OPTION]
+    known["ToolSpec"] = {"anyOf": [known["ToolSpec"], *short_tools]}
     for stage in stages.values():
+        if tools := of(stage)["properties"].get("tools"):
+            of(stage)["properties"]["tools"] = {"anyOf": [tools, {"$ref": f"{_PLACE}ToolSpec"}]}
         if issubclass(stage, TrainingStage):
             known[stage.config_name] = _train(known["TrainOptions"]["properties"], stage.config_name)
             _add_rows_and_train(of(stage), stage, known["EnvData"])
