@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raytune_ft.api import Comparison
+from raytune_ft.api.models import Comparison
 from raytune_ft.cli.output import harmless, out, say
 from raytune_ft.cli.tables import VERDICT_STYLES, new_table, show
 from raytune_ft.report.words import counted, number, task_score, verdict_sentence

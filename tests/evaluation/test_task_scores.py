@@ -5,7 +5,7 @@ import json
 import pytest
 
 import raytune_ft
-from raytune_ft.config.job import load_job
+from raytune_ft.config.job import load_job, read_job
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
 from raytune_ft.core.pools import InProcessPool
@@ -182,7 +182,7 @@ def test_a_sweep_can_go_by_a_reward(triage, tmp_path, tiny_llama):
     def plan(path, values, metric="eval.rewards.correct"):
         sweep = {"metric": metric, "space": {f"stages.triage.{path}": {"choice": values}}}
         job = write_job(tmp_path, tiny_llama, {"triage": triage_stage()}, sweep=sweep)
-        return SweepPlan.of(raytune_ft.api._read(job, None))
+        return SweepPlan.of(read_job(job))
 
     ranking = [each.rewards["correct"] for each in read_answers(triage.answers("after"))[::2]]
     assert final_value(plan("train.learning_rate", [0.1, 0.2]), triage.folder) == sum(ranking) / len(ranking)
