@@ -7,6 +7,7 @@ from typing import Any
 from trl import GRPOTrainer
 
 from raytune_ft.speed import kernels, trl_compat
+from raytune_ft.speed.allocator import keep_freed_memory
 from raytune_ft.speed.checks import FastPath, causal_lm
 from raytune_ft.speed.fused import checked_forward, has_fused_head
 from raytune_ft.speed.layers import fuse_layers
@@ -45,8 +46,10 @@ def _accelerate(trainer: Any, choice: kernels.Choice | None) -> FastPath:
     kernels.use(choice or kernels.best_for(causal_lm(trainer.model)))
     with trainer.accelerator.autocast():
         for reason in filter(None, map(fuse_layers, models)):
-            logger.warning("Using the model's own linear layers: %s.", reason)
+            logger.warning("Using the model's own layers: %s.", reason)
             outcome = FastPath(True, reason)
+    if trainer.accelerator.device.type == "cpu":
+        keep_freed_memory()
     _respect_labels_at_padding(trainer)
     if isinstance(trainer, GRPOTrainer):
         trl_compat.keep_groups_together(trainer)

@@ -1,11 +1,13 @@
 """Attention over a prefix tree. Every other layer works token by token, and runs on the tree's nodes unchanged."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
@@ -18,6 +20,8 @@ CPU_BLOCK, _GPU_BLOCK = 128, 1024  # a GPU pays more for another call than for m
 CPU_CAUSAL_FROM = 1024
 # Not cuDNN's, which builds a graph for each new shape: every tree has its own.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,10 @@ def _tree_attention(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     layout = fold.layout(window, query)
+    simple = not dropout and softcap is None and query.shape[-1] == value.shape[-1]
+    if query.is_cpu and simple and all(mask is not None for mask in layout.masks):
+        nodes_first = (x.squeeze(0).transpose(0, 1).contiguous() for x in (query, key, value))
+        return _MaskedBlocks.apply(*nodes_first, layout, scaling)[None], None
     key_counts = [len(block.keys) for block in layout.blocks]
     # One gather and a split: a slice per block would make a full-size gradient per block.
     queries = _gather(query, layout.queries, [len(block.queries) for block in layout.blocks])
@@ -120,6 +128,50 @@ def _tree_attention(
             for block, q, k, v, mask in zip(layout.blocks, queries, keys, values, layout.masks, strict=True)
         ]
     return torch.cat(outputs, dim=1), None
+
+
+class _MaskedBlocks(torch.autograd.Function):
+    """The CPU's kernel on each block. Autograd would keep every block's own copy of its keys, values and output."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: _Layout, scale: float | None) -> Tensor:
+        output, log_totals = query.new_empty(query.shape), []
+        for _, mask, (q, out), (k, v) in _by_block(layout, (query, output), (key, value)):
+            result, log_total = _FLASH(q, k, v, attn_mask=mask, scale=scale)
+            out.copy_(result)
+            log_totals.append(log_total)
+        ctx.save_for_backward(query, key, value, output, *log_totals)
+        ctx.layout, ctx.scale = layout, scale
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *log_totals = ctx.saved_tensors
+        of_query = torch.empty_like(output)
+        of_key, of_value = (
+            x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (key, value)
+        )
+        blocks = _by_block(ctx.layout, (gradient.contiguous(), query, output, of_query), (key, value))
+        for (keys, mask, (of_out, q, out, of_q), (k, v)), log_total in zip(blocks, log_totals, strict=True):
+            found = _FLASH_BACKWARD(of_out, q, k, v, out, log_total, 0.0, False, attn_mask=mask, scale=ctx.scale)
+            of_q.copy_(found[0])
+            for total, part in zip((of_key, of_value), found[1:], strict=True):
+                total.index_add_(0, keys, part.transpose(1, 2).sum(0, dtype=total.dtype))
+        return of_query, of_key, of_value, None, None
+
+
+def _by_block(layout: _Layout, like_queries: tuple[Tensor, ...], like_keys: tuple[Tensor, ...]) -> Iterator[Any]:
+    """Each block's keys, mask, and parts of the [nodes, heads, width] tensors as [group, key heads, nodes, width].
+
+    The heads that share a key head go along the batch, since the kernel's threads divide only batch and key heads.
+    """
+    key_heads = like_keys[0].shape[1]
+    grouped = [x.unflatten(1, (key_heads, -1)).permute(2, 1, 0, 3) for x in like_queries]
+    indices = layout.keys.split([len(block.keys) for block in layout.blocks])
+    for block, keys, mask in zip(layout.blocks, indices, layout.masks, strict=True):
+        gathered = [x.index_select(0, keys).transpose(0, 1).expand(len(grouped[0]), -1, -1, -1) for x in like_keys]
+        yield keys, mask, [x[:, :, block.start : block.stop] for x in grouped], gathered
 
 
 def _gather(states: Tensor, index: Tensor, counts: list[int]) -> list[Tensor]:

@@ -1,16 +1,19 @@
-"""Puts a model's attention projections and gated MLPs on the fused products, after checking them on one layer."""
+"""Gives a model's projections, gated MLPs, norms and rotary embeddings their fused forms, checked on one layer."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama import modeling_llama as llama
 
 from raytune_ft.speed import checks
 from raytune_ft.speed.attention import attention_modules
+from raytune_ft.speed.elementwise import rms_norm, rotate
 from raytune_ft.speed.projections import Activation, Projection
 
 _SILU = Activation(nn.functional.silu, lambda *args, **out: torch.ops.aten.silu_backward.grad_input(*args, **out))
@@ -75,6 +78,28 @@ class _GatedMLP(Fused):
         return self.down(self.gate_up(x), _ACTIVATIONS[type(mlp.act_fn)])
 
 
+class _Norm(Fused):
+    def fused(self, x: Tensor) -> Tensor | None:
+        weight = self.module.weight
+        return rms_norm(x, weight, self.module.variance_epsilon) if x.dtype == weight.dtype else None
+
+
+class _Attention(Fused):
+    """The module's own code, in which the name of the rotary function stands for ours."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        own = inspect.unwrap(type(module).forward)
+        names = own.__globals__ | {"apply_rotary_pos_emb": rotate}
+        self.function = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A decorator, which is left out, renames this argument. A learned embedding would need a gradient.
+        if "past_key_values" in kwargs or any(x.requires_grad for x in kwargs.get("position_embeddings") or ()):
+            return self.plain(*args, **kwargs)
+        return self.function(self.module, *args, **kwargs)
+
+
 def fuse_layers(model: Any) -> str | None:
     """Returns None, or the reason why the model was left as it is."""
     backbone = checks.causal_lm(model).base_model
@@ -104,13 +129,19 @@ def plain_forwards(model: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
 
 def _forwards(backbone: nn.Module) -> Iterator[Fused]:
     for attention in attention_modules(backbone):
+        if _has_usual_rotation(attention) and not _is_patched(attention):
+            yield _Attention(attention)
         for names in (("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("o_proj",)):
             if layers := _linear_layers(attention, names):
                 projection = Projection(layers)
                 waiting: dict[Any, tuple[Tensor, Tensor]] = {}
                 yield from (_Linear(layer, projection, waiting) for layer in layers)
     for module in backbone.modules():
-        if _is_gated_mlp(module) and _linear_layers(module, ("gate_proj", "up_proj", "down_proj")):
+        if _is_patched(module):
+            continue
+        if _same_code(type(module).forward, llama.LlamaRMSNorm.forward):
+            yield _Norm(module)
+        elif _is_gated_mlp(module):
             yield _GatedMLP(module)
 
 
@@ -123,11 +154,26 @@ def _linear_layers(parent: nn.Module, names: tuple[str, ...]) -> list[Any]:
     )
 
 
+def _same_code(one: Any, other: Any) -> bool:
+    """A variant's clamp or threshold need not show in the check's small batch, so only the usual code is replaced."""
+
+    def instructions(function: Any) -> Any:
+        if isinstance(function, nn.Module):  # the `kernels` package wraps a function so
+            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        code = getattr(function, "__code__", None)
+        return code and (code.co_code, code.co_names, [each for each in code.co_consts if each != function.__doc__])
+
+    return instructions(one) is not None and instructions(one) == instructions(other)
+
+
 def _is_gated_mlp(module: Any) -> bool:
-    """Goes by the code, since a clamp or a threshold in a variant need not show in the check's small batch."""
-    code, usual = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
-    same_code = code is not None and (code.co_code, code.co_names) == (usual.co_code, usual.co_names)
-    return same_code and type(module.act_fn) in _ACTIVATIONS and not _is_patched(module)
+    usual = _same_code(type(module).forward, llama.LlamaMLP.forward) and type(module.act_fn) in _ACTIVATIONS
+    return usual and bool(_linear_layers(module, ("gate_proj", "up_proj", "down_proj")))
+
+
+def _has_usual_rotation(attention: Any) -> bool:
+    names = getattr(inspect.unwrap(type(attention).forward), "__globals__", {})
+    return all(_same_code(names.get(name), vars(llama)[name]) for name in ("apply_rotary_pos_emb", "rotate_half"))
 
 
 def _is_patched(module: Any) -> bool:

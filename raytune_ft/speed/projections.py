@@ -3,8 +3,6 @@
 Adapters are added in place, and only the input and the adapters' low-rank states are kept for the backward pass.
 """
 
-import ctypes
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +13,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from raytune_ft.speed.allocator import release_freed_memory
 from raytune_ft.speed.kernels import product
 
 # By address. A matrix lives as long as weights lie in it, so a model that moves leaves nothing behind.
@@ -88,7 +87,7 @@ class Projection:
                     weight.data = torch.from_dlpack(part)
             _JOINED[tuple(weight.data_ptr() for weight in weights)] = joined
             if joined.is_cpu:
-                _release_freed_memory()
+                release_freed_memory()  # their former places lie in the heaps of the threads that loaded them
         return joined
 
     def adapters(self) -> list[Adapter]:
@@ -102,12 +101,6 @@ class Projection:
                 adapters.append(Adapter(slice(start, start + width), down, up, layer.scaling[name] / (1 - rate), rate))
             start += width
         return adapters
-
-
-def _release_freed_memory() -> None:
-    """glibc would keep the weights' former places, in the heaps of the threads that loaded them."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _active(layer: Any) -> list[str]:

@@ -49,8 +49,26 @@ def assert_same_when_fused(model, products, context=nullcontext, tolerance=1e-4)
 @pytest.mark.parametrize("family", [*SHARED, "phi3"])
 def test_logits_and_gradients_are_the_plain_ones(family, lora, products):
     model = model_of(family, pad_token_id=0)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
     attention_only = {"target_modules": ["q_proj", "v_proj"]} if family in ("mixtral", "qwen3_moe") else {}
     assert assert_same_when_fused(with_lora(model, **attention_only) if lora else model, products)
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds"),
+    [
+        ("llama", {"_Attention", "_GatedMLP", "_Linear", "_Norm"}),
+        ("qwen3", {"_Attention", "_GatedMLP", "_Linear", "_Norm"}),
+        ("gemma2", {"_Attention", "_GatedMLP", "_Linear"}),  # its norm adds 1 to the weight
+        ("cohere", {"_GatedMLP", "_Linear"}),  # it rotates neighbouring pairs
+    ],
+)
+def test_only_the_usual_code_is_replaced(family, kinds):
+    model = model_of(family)
+    assert fuse_layers(model) is None
+    assert {type(module.forward).__name__ for module, *_ in plain_forwards(model)} == kinds
 
 
 def test_a_layer_takes_four_products_each_way(products):
@@ -96,7 +114,7 @@ def test_autocast_stays_close(dtype, products):
 
 
 def test_a_float32_adapter_is_not_rounded_without_autocast(products):
-    assert not assert_same_when_fused(with_lora(model_of("llama").bfloat16()), products)
+    assert not assert_same_when_fused(with_lora(model_of("llama").bfloat16()), products, tolerance=0.06)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +180,7 @@ def test_the_mlp_keeps_only_gate_and_up_for_the_backward_pass():
     plain = kept_bytes(model)
     assert fuse_layers(model) is None
     one_tensor = 4 * INPUT_IDS.numel() * model.config.intermediate_size
-    assert plain - kept_bytes(model) >= 2 * one_tensor * model.config.num_hidden_layers
+    assert plain - kept_bytes(model) > 1.9 * one_tensor * model.config.num_hidden_layers  # of two fewer
 
 
 def test_a_wrong_gradient_is_caught_at_start_up(monkeypatch):

@@ -1,0 +1,20 @@
+"""Settings of glibc's allocator, from which a CPU's tensors come. With another C library these do nothing."""
+
+import ctypes
+import platform
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # mallopt's parameters
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each step's activations go back to the system, and the next step pays a fault for every page."""
+    if _GLIBC:
+        _GLIBC.mallopt(_TRIM_THRESHOLD, -1)
+        _GLIBC.mallopt(_TOP_PAD, 64 << 20)  # the size of a thread's heaps, which then stay when they are empty
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+
+
+def release_freed_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
