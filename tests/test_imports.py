@@ -47,6 +47,8 @@ PRIVATE = {
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch.distributed.fsdp:FullyShardedDataParallel": "_fsdp_wrapped_module",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened",
+    "torch.ops:aten": "_scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
     "torch.ops:mkldnn": "_linear_pointwise _reorder_linear_weight",
 }
 OWNERS = {name: owner for owner, names in PRIVATE.items() for name in names.split()}
