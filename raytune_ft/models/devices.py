@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import torch
 
+from raytune_ft.speed.allocator import release_freed_memory
+
 DeviceKind = Literal["cuda", "mps", "cpu"]
 _LEFT_OVER_BYTES = 512 << 20  # workspaces of cuBLAS, and the scales of quantised weights
 
@@ -49,6 +51,7 @@ class Device:
     def release_memory(self, keeping: int) -> bool:
         """Returns cached blocks, and resets the peak. False if much more than `keeping` bytes are still allocated."""
         if self.kind == "cpu":
+            release_freed_memory()
             with suppress(OSError):  # only Linux can reset it
                 Path("/proc/self/clear_refs").write_text("5")
             return True
