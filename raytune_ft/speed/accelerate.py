@@ -4,7 +4,7 @@ import logging
 from contextlib import nullcontext
 from typing import Any
 
-from trl import GRPOTrainer
+from trl import DistillationTrainer, GRPOTrainer
 
 from raytune_ft.speed import kernels, trl_compat
 from raytune_ft.speed.allocator import keep_freed_memory
@@ -36,6 +36,7 @@ def _accelerate(trainer: Any, choice: kernels.Choice | None) -> FastPath:
     if reason := _trainer_obstacle(trainer):
         return _fall_back(reason)
     models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
+    models += getattr(trainer, "teacher_models", {}).values()
     plain_until_now = [model for model in models if not is_shared(model)]
     with trainer.accelerator.autocast():
         outcome = _speed_up_models(models)
@@ -55,9 +56,9 @@ def _accelerate(trainer: Any, choice: kernels.Choice | None) -> FastPath:
         trl_compat.keep_groups_together(trainer)
         trl_compat.skip_idle_rows(trainer, causal_lm(trainer.model).forward)
         trl_compat.overlap_scoring(trainer)
-        if reason := install_sampler(trainer):
-            logger.warning("Sampling with `generate`: %s.", reason)
-            return FastPath(True, f"answers are sampled by `generate`: {reason}")
+    if isinstance(trainer, GRPOTrainer | DistillationTrainer) and (reason := install_sampler(trainer)):
+        logger.warning("Sampling with `generate`: %s.", reason)
+        return FastPath(True, f"answers are sampled by `generate`: {reason}")
     return outcome
 
 

@@ -47,7 +47,8 @@ def is_sharded(model: nn.Module) -> bool:
 
 def model_obstacle(model: Any) -> str | None:
     lm = causal_lm(model)
-    if not hasattr(lm, "get_output_embeddings") or lm.get_output_embeddings() is None or lm.base_model is lm:
+    has_head = hasattr(lm, "get_output_embeddings") and (lm.get_output_embeddings() or hasattr(lm, "score"))
+    if not has_head or lm.base_model is lm:  # a decoder's sequence classifier has `score` in the place of a head
         return "the model is not a Transformers causal language model"
     config = lm.config.get_text_config()
     if is_sharded(model) or any(weight.is_meta for weight in model.parameters()):

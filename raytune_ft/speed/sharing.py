@@ -233,9 +233,13 @@ def _self_check(lm: Any) -> str | None:
         seen.append(args[0])
         return args[0][:, :0]
 
-    with checks.undisturbed(lm), lm.get_output_embeddings().register_forward_pre_hook(stop_at_head):
-        lm(**inputs, **{FOLD: None})
-        lm(**inputs, **picked.keywords)
+    for keywords in ({FOLD: None}, picked.keywords):
+        with checks.undisturbed(lm):
+            if (head := lm.get_output_embeddings()) is None:  # a sequence classifier
+                seen.append(lm.base_model(**inputs, **keywords).last_hidden_state)
+            else:
+                with head.register_forward_pre_hook(stop_at_head):
+                    lm(**inputs, **keywords)
     if fold.windows != checks.configured_windows(lm.config.get_text_config()):
         return "its layers don't tell attention their sliding windows"
     plain, folded = seen
