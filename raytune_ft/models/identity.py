@@ -83,6 +83,8 @@ def adapter_base(spec: ModelSpec) -> ModelSpec | None:
 
 def config_file(spec: ModelSpec) -> Path:
     """The model's config.json or, for an adapter, its adapter_config.json."""
+    if name := stage_in(spec.path):
+        raise InputError(f"the model of stage {name} isn't at hand here; name its folder as the `model` instead")
     if spec.folder is None:
         return _hub_file(spec.path, spec.revision, ["config.json", ADAPTER_CONFIG])
     for name in (ADAPTER_CONFIG, "config.json"):

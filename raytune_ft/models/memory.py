@@ -36,11 +36,8 @@ class Training:
 
 def estimate_gb(model: Any, training: Training) -> dict[str, float]:
     """By part. It counts no gain from shared prefixes, so it is high for rows that repeat each other."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings().weight
-    linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
-    total = sum(weights.numel() for weights in model.parameters())
-    packed = sum(weights.numel() for weights in linear) if training.quantized else 0
-    weights = packed * _NF4_BYTES + (total - packed) * training.weight_bytes
+    embedding, linear, total = model.get_input_embeddings().weight, _linear_weights(model), model.num_parameters()
+    weights = weights_bytes(model, training.quantized, training.weight_bytes)
     if training.lora:
         trained, trained_bytes = adapter_size(model, training.lora), 4
         weights += trained * 4
@@ -58,6 +55,16 @@ def estimate_gb(model: Any, training: Training) -> dict[str, float]:
         "runtime": _RUNTIME_BYTES[training.device],
     }
     return {name: size / 1e9 for name, size in parts.items()}
+
+
+def weights_bytes(model: Any, quantized: bool, bytes_each: int) -> float:
+    packed = sum(weights.numel() for weights in _linear_weights(model)) if quantized else 0
+    return packed * _NF4_BYTES + (model.num_parameters() - packed) * bytes_each
+
+
+def _linear_weights(model: Any) -> list[torch.Tensor]:
+    head = model.get_output_embeddings()
+    return [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
 
 
 def capacity_gb(device: str, workers: int) -> float | None:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from raytune_ft.core.stage_paths import stage_in
 from raytune_ft.models.devices import Device
-from raytune_ft.models.loading import is_quantized
-from raytune_ft.models.memory import Training, capacity_gb, estimate_gb
+from raytune_ft.models.identity import adapter_base
+from raytune_ft.models.loading import empty_model, is_quantized
+from raytune_ft.models.memory import Training, capacity_gb, estimate_gb, weights_bytes
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.arguments import uses_activation_checkpointing
 from raytune_ft.training.schedule import Schedule
@@ -17,6 +19,8 @@ _DEVICE_NAMES = {"cpu": "this machine", "mps": "this machine", "cuda": "this GPU
 def memory_report(stage: TrainingStage, schedule: Schedule, model: Any, context: StageContext) -> dict[str, Any]:
     task, device = context.task, context.device
     parts = estimate_gb(model, _training(stage, schedule, context))
+    if stage.kind == "distill":
+        parts["teacher"] = _teacher_bytes(stage, context) / 1e9
     needed, capacity, holder = sum(parts.values()), capacity_gb(device, task.workers), _DEVICE_NAMES[device]
     if device != "cpu" and task.gpu_memory_gb and (capacity is None or task.gpu_memory_gb < capacity):
         capacity, holder = task.gpu_memory_gb, "resources.gpu_memory_gb"
@@ -47,6 +51,16 @@ def memory_warnings(stage: TrainingStage, schedule: Schedule, context: StageCont
     }
     helpful = "; ".join(remedy for remedy, helps in remedies.items() if helps)
     return [f"it is unlikely to fit in memory: {report['summary']}. Try {helpful}."]
+
+
+def _teacher_bytes(stage: Any, context: StageContext) -> float:
+    """A stage that isn't done is taken to be an adapter on the job's model, where the student is one."""
+    source = context.task.source
+    teacher = source if stage_in(stage.teacher.path) else adapter_base(stage.teacher) or stage.teacher
+    if stage.lora and (teacher.path, teacher.quantize) == (source.path, source.quantize):
+        return 0
+    usual_bytes = 2 if context.device == "cuda" else 4
+    return weights_bytes(empty_model(teacher), is_quantized(teacher), _BYTES.get(teacher.dtype, usual_bytes))
 
 
 def _training(stage: TrainingStage, schedule: Schedule, context: StageContext) -> Training:

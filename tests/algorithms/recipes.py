@@ -10,6 +10,7 @@ from raytune_ft.pipeline.scoring import score_on_data
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
 from tests.jobs import run_here, sums, write_job, write_rows
+from tests.tiny import save_tiny
 
 MAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
 
@@ -37,13 +38,28 @@ def questions(count, start=0):
     return rows
 
 
+def thumbs(count, start=0):
+    return [
+        {"prompt": row["prompt"], "completion": row["rejected" if n % 2 else "chosen"], "label": not n % 2}
+        for n, row in enumerate(pairs(count, start))
+    ]
+
+
+def prompts(count, start=0):
+    return [{"prompt": row["prompt"]} for row in sums(count, start)]
+
+
 ROWS = {"cpt": documents, "sft": sums, "mcq": questions, "dpo": pairs, "orpo": pairs}
+ROWS |= {"kto": thumbs, "reward": pairs, "distill": prompts}
 
 
 def stage_of(folder, kind, rows=8, train=None, **settings):
     """Three steps of four rows, with five rows held out."""
     rows = ROWS[kind](rows) if isinstance(rows, int) else rows
-    usual = {"max_steps": 3, "batch_size": 4, "learning_rate": 1e-2} | ({"max_length": 24} if kind == "cpt" else {})
+    usual = {"max_steps": 3, "batch_size": 4, "learning_rate": 1e-2}
+    usual |= {"cpt": {"max_length": 24}, "distill": {"max_completion_length": 4}}.get(kind, {})
+    if kind == "distill" and "teacher" not in settings:
+        settings["teacher"] = str(save_tiny(folder / "teacher", seed=1, hidden_size=32, initializer_range=0.2))
     return {
         "kind": kind,
         "data": write_rows(folder / f"{kind}.jsonl", rows),

@@ -48,7 +48,7 @@ def test_the_update_is_the_same_however_a_batch_is_sliced_and_eval_agrees(tmp_pa
 
     *_, last = evaluations = read_rows(whole.evaluations)
     assert [row["step"] for row in evaluations] == [0, 2, 3]  # however short, a stage is evaluated in its middle
-    assert ("eval.accuracy" in last) == (kind not in ("cpt", "sft"))
+    assert ("eval.accuracy" in last) == (kind not in ("cpt", "sft", "distill"))
     assert read_rows(sliced.evaluations)[-1] == pytest.approx(last, abs=1e-5)
     again = scored(whole, tmp_path / f"{kind}-held-out.jsonl")
     assert [again["loss"], again["accuracy"]] == pytest.approx([last["eval.loss"], last.get("eval.accuracy")])
@@ -79,6 +79,9 @@ def test_grpos_update_is_the_same_however_a_batch_is_sliced(tmp_path, tiny_llama
         ("dpo", {"r": 4}, "auto", "adamw_torch"),
         ("dpo", None, "auto", "adamw_8bit"),
         ("orpo", {"r": 4, "dropout": 0.1}, "auto", "adamw_torch"),
+        ("kto", {"r": 4, "dora": True}, "auto", "adamw_torch"),
+        ("reward", {"r": 4}, "auto", "adamw_torch"),
+        ("distill", {"r": 4, "dropout": 0.1}, "auto", "adamw_torch"),
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, tiny_llama, kind, lora, dtype, optim):
