@@ -30,7 +30,13 @@ def init(
         str | None, typer.Option(metavar="NAME", help=f"That job's model; {_USUAL_MODEL} if left out.")
     ] = None,
     kind: Annotated[
-        str | None, typer.Option(help="cpt, sft, mcq, dpo, orpo or grpo; chosen by the rows if left out.")
+        str | None,
+        typer.Option(
+            help="cpt, sft, mcq, dpo, orpo, kto, reward, grpo, distill or generate; chosen by the rows if left out."
+        ),
+    ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A model to learn from, by --kind distill or generate.")
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -40,9 +46,11 @@ def init(
     """Write starter jobs, clusters and data, or with --data a job for your own file. Overwrites nothing."""
     folder = folder.expanduser()
     if data is not None:
-        _init_for_data(folder, data, model or _USUAL_MODEL, kind, label, settings or [])
-    elif label or model or kind or settings:
-        raise InputError("--label, --model, --kind and --set describe the job for a file; name that with --data")
+        _init_for_data(folder, data, model or _USUAL_MODEL, kind, label, teacher, settings or [])
+    elif label or model or kind or teacher or settings:
+        raise InputError(
+            "--label, --model, --teacher, --kind and --set describe the job for a file; name that with --data"
+        )
     else:
         _init_starters(folder)
 
@@ -69,7 +77,7 @@ def _init_starters(folder: Path) -> None:
 
 
 def _init_for_data(
-    folder: Path, data: str, model: str, kind: str | None, label: str | None, settings: list[str]
+    folder: Path, data: str, model: str, kind: str | None, label: str | None, teacher: str | None, settings: list[str]
 ) -> None:
     from raytune_ft.config.document import parse_arguments
     from raytune_ft.data.sources import Source
@@ -81,7 +89,7 @@ def _init_for_data(
     from raytune_ft.pipeline.first_job import first_job
 
     try:
-        job = first_job(source, spec, folder, kind, label)
+        job = first_job(source, spec, folder, kind, label, find_model(teacher) if teacher else None)
     except LeftOver as error:
         setting = shlex.quote(f"columns={flow(error.columns)}")
         raise InputError(f"{error}\nGive the line here with --set, as in --set {setting}") from None

@@ -14,7 +14,7 @@ from raytune_ft.data.left_over import LeftOver, flow
 from raytune_ft.data.prepare import detect_kind
 from raytune_ft.data.shapes import Kind
 from raytune_ft.data.sources import Source, existing_files, format_of
-from raytune_ft.data.survey import Survey, checkable_answers, survey
+from raytune_ft.data.survey import Survey, checkable_answers, holds_feedback, survey
 from raytune_ft.pipeline.first_task import Answers, as_task
 from raytune_ft.pipeline.starters import schema_line
 from raytune_ft.stage.model_settings import ModelSpec
@@ -34,6 +34,10 @@ _RECIPES = {
     "dpo": _Recipe("preference", "preference tuning; for a model that can't chat yet, use orpo", 2),
     "orpo": _Recipe("preference", "preference tuning without a reference model", 2),
     "grpo": _Recipe("prompts", "reinforcement learning from the model's own answers", 2),
+    "kto": _Recipe("feedback", "preference tuning on thumbs up and down", 2),
+    "reward": _Recipe("preference", "a reward model, for a later grpo stage or for `eval`", 1),
+    "distill": _Recipe("prompts", "the model answers, and learns from a teacher at each of its tokens", 1),
+    "generate": _Recipe("prompts", "answers each prompt, and keeps the best answers for the next stage", 3),
 }
 _ENOUGH_DOCUMENTS = 20
 _ROWS_LOOKED_AT = 200
@@ -51,11 +55,20 @@ class FirstJob:
 
 
 def first_job(
-    source: Source, model: ModelSpec, folder: Path, kind: str | None = None, label: str | None = None
+    source: Source,
+    model: ModelSpec,
+    folder: Path,
+    kind: str | None = None,
+    label: str | None = None,
+    teacher: ModelSpec | None = None,
 ) -> FirstJob:
     """For a file in `folder`. It reads every row, but no tokenizer or weights."""
     if kind is not None and kind not in _RECIPES:
         raise InputError(f"--kind: unknown kind '{kind}'; {did_you_mean(kind, _RECIPES)}")
+    if teacher and (kind := kind or "distill") not in ("distill", "generate"):
+        raise InputError(f"--teacher makes a job of kind distill or generate, not {kind}")
+    if kind == "distill" and not teacher:
+        raise InputError("--kind distill needs --teacher, a larger model with the same vocabulary")
     notes: list[str] = []
     if label is not None:
         if (kind := kind or "sft") not in ("sft", "grpo"):
@@ -67,6 +80,9 @@ def first_job(
     rows = detect_kind([source])
     answers = checkable_answers(source) if rows in ("sft", "prompts") else None
     column = answers.column if answers else None
+    if kind is None and rows == "sft" and holds_feedback(source):
+        kind = "kto"
+        notes.append("the answers have thumbs up and down; --kind sft trains on the good ones alone")
     if kind is None:
         kind = next(name for name, recipe in _RECIPES.items() if recipe.rows == rows)
         if answers and not answers.are_replies:
@@ -74,10 +90,15 @@ def first_job(
             notes.append("the rows have answers that a reward can check; --kind sft trains on the answers themselves")
     source, found = _surveyed(source, _RECIPES[kind].rows)
     lacks = None
-    scoring = _rewards(column) if kind == "grpo" else []
+    needs_reward = kind == "grpo" or (kind == "generate" and not teacher)
+    scoring = _rewards(column) if needs_reward or (kind == "generate" and column) else []
+    if kind == "generate":
+        scoring += [f"answers: {8 if scoring else 1} # to each prompt"]
+    if teacher:
+        scoring += [f"{'teacher' if kind == 'distill' else 'model'}: {flow(_from(folder, teacher.path))}"]
     if kind == "sft" and not found.all_alike:
         scoring = _evaluation(Answers.of(source))
-    if kind == "grpo" and not column:
+    if needs_reward and not column:
         lacks = (
             f"the rows have no short answers to check, so the job can't run until you write its reward, {_OWN_REWARD}"
         )
@@ -118,13 +139,19 @@ def _surveyed(source: Source, rows: Kind) -> tuple[Source, Survey]:
 def _text(
     name: str, source: Source, model: ModelSpec, folder: Path, kind: str, found: Survey, scoring: list[str]
 ) -> str:
-    held_out = 0 if found.all_alike else float(f"{min(0.1, (64 if kind == 'grpo' else 500) / found.rows):.1g}")
+    held_out = (
+        0 if found.all_alike else float(f"{min(0.1, (64 if kind in ('grpo', 'distill') else 500) / found.rows):.1g}")
+    )
     data = source.model_dump(mode="json", exclude_defaults=True) | {"path": _from(folder, source.path)}
     stage = [f"kind: {kind} # {_RECIPES[kind].does}"]
     if source.system or source.prompt:
         stage += [f"data: # {found.rows:,} rows", *(f"  {key}: {flow(value)}" for key, value in data.items())]
     else:
         stage.append(f"data: {flow(data if len(data) > 1 else data['path'])} # {found.rows:,} rows")
+    stages = {kind: stage}
+    if kind == "generate":
+        stages = {kind: stage + scoring, "sft": (stage := ["kind: sft", f"data: {{stage: {kind}}}"])}
+        scoring = []
     if held_out:
         stage.append(f"validation: {held_out:f}".rstrip("0") + " # held out, and scored before, during and after")
     stage += scoring
@@ -146,10 +173,11 @@ def _text(
         "lora: {r: 16, alpha: 32} # null trains every weight",
         "",
         "stages:",
-        f"  {kind}:",
-        *(f"    {line}" for line in stage),
+        *(line for key, own in stages.items() for line in (f"  {key}:", *(f"    {each}" for each in own))),
         "",
-        "  # ship: {kind: export, gguf: q8_0} # a merged model, and a file for llama.cpp and Ollama",
+        "  # ship: {kind: export, from: reward} # a merged sequence classifier"
+        if kind == "reward"
+        else "  # ship: {kind: export, gguf: q8_0} # a merged model, and a file for llama.cpp and Ollama",
     ]
     return schema_line(".") + "\n".join(lines) + "\n"
 
@@ -181,7 +209,7 @@ def _train(kind: str, found: Survey, share: float) -> list[str]:
         length = _power_of_two(tokens / 200, 128, 1024)
         rows = max(1, int(tokens / length))
         lines = [f"max_length: {length} # documents are joined into rows of this many tokens"]
-    batch = min(_power_of_two(rows / 250, 8, 32), _power_of_two(rows, 1, 32))
+    batch = min(_power_of_two(rows / 250, 8, 32), _power_of_two(rows, 2 if kind == "kto" else 1, 32))
     epochs = min(recipe.most_epochs, 3 if rows < 5_000 else 2 if rows < 20_000 else 1)
     if kind == "grpo":
         batch = _power_of_two(rows / 100, 2 if rows > 1 else 1, 8)
