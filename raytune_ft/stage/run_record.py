@@ -29,12 +29,14 @@ def stage_folder(run: Path, name: str, key: str) -> StageFolder:
 def trained_model(run: Path, stage: str | None = None, shown: Callable[[Path], str] = str) -> Path:
     """Of that stage, or else of the last one that trains. No earlier stage's model stands in for it."""
     stages = read_record(run)["stages"]
-    folders = {name: stage_folder(run, name, each["key"]) for name, each in stages.items() if each["trains"]}
+    policies = [name for name, each in stages.items() if each["trains"]]
+    with_models = (name for name, each in stages.items() if each["trains"] or each["kind"] == "reward")
+    folders = {name: stage_folder(run, name, stages[name]["key"]) for name in with_models}
     if not folders:
         raise InputError(f"{shown(run)} has no training stage")
     if stage is not None and stage not in folders:
         raise InputError(f"--stage: {shown(run)} has no training stage '{stage}'; {did_you_mean(stage, folders)}")
-    wanted = stage or list(folders)[-1]
+    wanted = stage or (policies or list(folders))[-1]
     if result := folders[wanted].result():
         return Path(result["model"])
     done = [name for name, folder in folders.items() if folder.result()]
