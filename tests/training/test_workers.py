@@ -20,6 +20,7 @@ from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.stage.base import StageContext
 from tests.algorithms.recipes import ROWS, job_of
+from tests.algorithms.test_generate import drafts, samples
 from tests.cluster import free_port
 from tests.jobs import logged, run_here, write_job
 from tests.rl.test_playing import OWN_STATES, PLUGINS, WHOLE_EPISODES
@@ -41,6 +42,10 @@ AS_ONE = {
     "dpo": ("dpo", {"train": SGD}),
     "dpo-precomputed": ("dpo", {"train": SGD | {"precompute_ref_log_probs": True}, "lora": None}),
     "orpo": ("orpo", {"train": SGD}),
+    "kto": ("kto", {"train": SGD}),
+    "reward": ("reward", {"train": SGD}),
+    # Only the likeliest token is drawn, since each worker has random numbers of its own.
+    "distill": ("distill", {"train": SGD | {"top_k": 1}}),
 }
 SHARDED = {
     "cpt": ("cpt", {"lora": None}),
@@ -48,6 +53,8 @@ SHARDED = {
     "mcq": ("mcq", {}),
     "dpo": ("dpo", {}),
     "orpo": ("orpo", {"lora": None}),
+    "kto": ("kto", {}),
+    "distill": ("distill", {"train": {"top_k": 1}}),
 }
 RESUMED = {kind: (kind, {"rows": 6, "lora": {"r": 4, "dropout": 0.1}}) for kind in ROWS} | {
     "grpo": ("grpo", {}),
@@ -129,6 +136,9 @@ def jobs(tmp_path_factory, tiny_llama):
         add("sharded", name, kind, settings, ("two", 2, FSDP), ("two", None, FSDP))
     for name in ("grpo", "grpo-whole-episodes"):
         add("sharded", name, *RESUMED[name], ("two", None, FSDP))
+    (root / "generate").mkdir()
+    jobs["generate"] = write_job(root / "generate", tiny_llama, {"it": drafts(root / "generate")})
+    runs.append((jobs["generate"], "two", None))
     torch.multiprocessing.spawn(worker, (free_port(), str(root), runs), nprocs=2)
     return jobs
 
@@ -160,6 +170,10 @@ def test_two_workers_make_the_same_updates_as_one(jobs, name):
     assert two.result()["key"] == one.result()["key"]
     assert two.result()["fast_path"]
     assert_same_training(two, one, atol=1e-6)
+
+
+def test_two_workers_generate_the_same_answers_as_one(jobs):
+    assert samples(folder_of(jobs["generate"], "two")) == samples(run_here(jobs["generate"])["it"]) != {}
 
 
 def test_one_worker_goes_on_from_the_checkpoint_of_two(jobs):
