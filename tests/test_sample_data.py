@@ -26,7 +26,7 @@ def everything_in(folder):
 def test_the_files_are_what_the_generators_write(tmp_path):
     subprocess.run([sys.executable, "-B", DATA / "generate", tmp_path], check=True)
     written = everything_in(tmp_path)
-    assert len(written) == 18 and written == {name: read(DATA / name) for name in written}
+    assert len(written) == 21 and written == {name: read(DATA / name) for name in written}
 
 
 @pytest.mark.parametrize("recipe", ["swarm", "tactics", "knowledge", "orpo"])

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from random import Random
 
+import agent
 import instructions
 import knowledge
 import swarm
@@ -11,5 +12,5 @@ import tactics
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).resolve().parents[1]
-    for generator in (instructions, knowledge, swarm, tactics):
+    for generator in (agent, instructions, knowledge, swarm, tactics):
         generator.write(folder, Random(42))
