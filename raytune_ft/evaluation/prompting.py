@@ -112,8 +112,10 @@ class Prompting:
         """Makes the tokenizer's chat template write a caller's messages as training would have."""
         if self.in_template:
             return
-        options = self.template_options.items()
-        defaults = "".join(f"{{%- set {name} = {_jinja(value)} %}}" for name, value in options) + self._default_system()
+        options = {name: _jinja(value) for name, value in self.template_options.items()}
+        if "tools" in options:  # those of training are the default, and a caller's own take their place
+            options["tools"] = f"tools or {options['tools']}"
+        defaults = "".join(f"{{%- set {name} = {value} %}}" for name, value in options.items()) + self._default_system()
         defaults += self._prompt_template()
         defaults += Renderer(tokenizer, self.rendering).tool_preamble() if self.uses_tools else ""
         if self.style != "template":
@@ -209,6 +211,11 @@ def _text_template(separator: str) -> str:
 
 
 def _jinja(value: Any) -> str:
+    """JSON, but for its `null`, which a tool's schema can hold at any depth."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_jinja(key)}: {_jinja(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_jinja, value))}]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
