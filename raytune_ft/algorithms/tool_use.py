@@ -28,6 +28,8 @@ class ToolUse(Algorithm):
     def _has_conversations(self) -> Self:
         if self.tools and self.data_kind == "cpt":
             raise error_at("tools", "documents have no prompt to list them in; use `kind: sft`")
+        if self.tools and self.chat is False:
+            raise error_at("chat", "can't be false with `tools`, whose calls and results are turns of a conversation")
         if self.tools and (isinstance(self.data, EnvData) or getattr(self, "env", None)):
             raise error_at("tools", "can't stand beside an `env`, whose prompts and actions are its own")
         return self
@@ -93,7 +95,8 @@ class ToolUse(Algorithm):
 
     def _described(self, description: Description) -> Self:
         """Every prompt lists the schemas, and the model's origin keeps them for whoever prompts it later."""
-        return self.model_copy(update={"template_options": self.template_options | {"tools": description.schemas}})
+        options = self.template_options | {"tools": description.schemas}
+        return self.model_copy(update={"template_options": options, "chat": True})  # also without a chat template
 
     def _check(self, context: StageContext) -> dict[str, Any]:
         return super().check(context)

@@ -122,7 +122,8 @@ def as_call(given: Any) -> dict[str, Any]:
 def _tagged_json(text: str) -> Message:
     """A call inside a thought is only thought of."""
     start = len(thought[0]) if (thought := re.match(r"\s*<think>.*?</think>", text, re.DOTALL)) else 0
-    said, calls, rest = text[:start], [], text[start:]
+    said, rest = text[:start], text[start:]
+    calls: list[Any] = []
     while _OPENING in rest:
         before, _, rest = rest.partition(_OPENING)
         call, end = json.JSONDecoder().raw_decode(rest := rest.lstrip())

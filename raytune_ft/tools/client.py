@@ -48,7 +48,7 @@ class ToolClient:
                 line.pending = self._hosts.submit_to(actor, "exchange", [poll])
         if block:
             wait([line.pending for line in self._lines if line.pending], 2 * _POLL_SECONDS)
-        found = {}
+        found: dict[int, Any] = {}
         for line in self._lines:
             if line.pending and line.pending.done():
                 try:

@@ -21,6 +21,7 @@ from raytune_ft.tools.user_code import load_toolset
 from raytune_ft.tools.workers import Jobs
 
 ATTEMPTS = 3
+_LONGEST_OVERRUN_SECONDS = 1
 Specs = tuple[ToolSpec, ...]
 Held = list[tuple[ToolSpec, Toolset]]
 
@@ -93,6 +94,8 @@ class ToolHost:
             while any(key in self._running and key not in self._replies for key in keys):
                 if job := self._main_thread.get(timeout=max(0, deadline - time.monotonic())):
                     job.run()
+                if time.monotonic() > deadline + _LONGEST_OVERRUN_SECONDS:  # or the actor would pass for hung
+                    break
         replies: dict[str, Any] = {key: _restarted() for key in keys if key not in self._running}
         replies |= {key: self._replies.pop(key) for key in keys if key in self._replies}
         self._running -= replies.keys()

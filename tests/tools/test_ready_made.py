@@ -4,10 +4,13 @@ from contextlib import closing
 
 import pytest
 
+from raytune_ft.config.document import Document
 from raytune_ft.core.errors import InputError
+from raytune_ft.launch.job_files import find_files
 from raytune_ft.tools.agent import describe
 from raytune_ft.tools.settings import from_flags
-from tests.tools.helpers import call, results, specs
+from tests.jobs import write_job, write_rows
+from tests.tools.helpers import DESK, call, results, specs
 
 
 @pytest.fixture
@@ -80,3 +83,16 @@ def test_flags_name_each_kind_and_mistakes_are_named(tmp_path, shop):
     }.items():
         with pytest.raises(InputError, match=message):
             describe(from_flags([flag]))
+
+
+def test_submit_takes_the_tools_code_and_what_they_read(tmp_path, shop):
+    for name in ("docs/a.md", "docs/deep/b.txt", "docs/scan.pdf", "notes/c.csv", "other.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("words")
+    (tmp_path / "desk.py").write_text(DESK)
+    tools = [{"use": "desk.py:add", "reads": "notes"}, {"sql": str(shop)}, {"search": "docs"}]
+    stage = {"kind": "sft", "data": write_rows(tmp_path / "rows.jsonl", [{"text": "a"}]), "tools": tools}
+    found = find_files(Document.read(write_job(tmp_path, "owner/model", {"it": stage})))
+    sent = {file.relative_to(tmp_path).as_posix() for files in found.named.values() for file in files}
+    assert sent == {"rows.jsonl", "desk.py", "notes/c.csv", shop.name, "docs/a.md", "docs/deep/b.txt"}
+    assert found.document.get(("stages", "it", "tools", "1", "sql")) == f"./{shop.name}"
