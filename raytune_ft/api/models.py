@@ -131,7 +131,9 @@ def evaluate(
         chosen = {"use": env} | ({"url": url} if url else {})
         limits = {"episodes": episodes} | ({} if max_tokens is None else {"max_answer_tokens": max_tokens})
         every = bool(declared(env, "tasks"))
-        asked = inference.episodes_as_trained(trained, "--env", chosen, settings, limits, all_tasks=every)
+        asked = inference.episodes_as_trained(
+            trained, "--env", chosen, settings, limits, all_tasks=every, trust_remote_code=trust_remote_code
+        )
         with inference.answering(name, endpoint, programs, trust_remote_code, answer_tokens(asked)) as sampler:
             return Evaluation.from_json(evaluate_episodes(sampler, InProcessPool(Simulators), asked))
 

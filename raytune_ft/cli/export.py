@@ -38,6 +38,7 @@ def export(
     from raytune_ft.config.document import parse_arguments
     from raytune_ft.export.stage import ExportStage
     from raytune_ft.pipeline.inference import find_pinned, model_of_stage, source_as_trained
+    from raytune_ft.pipeline.trust import is_trusted
     from raytune_ft.stage.failures import explain
 
     given = {"gguf": gguf, "dtype": dtype, "qlora_base": qlora_base, "verify": verify, "verify_prompts": verify_prompts}
@@ -58,7 +59,10 @@ def export(
             err.print(phase[0].upper() + phase[1:], style="dim")
 
         try:
-            record = Export(settings, spec, destination, Device.best().kind, data=sources, on_phase=show_phase).run()
+            device, trusted = Device.best().kind, is_trusted(spec.folder, trust_remote_code)
+            record = Export(
+                settings, spec, destination, device, data=sources, scores=trusted, on_phase=show_phase
+            ).run()
         except OSError as error:
             raise RunError(f"the export to {destination} failed: {explain(error)}") from error
     if as_json:

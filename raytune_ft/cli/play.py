@@ -63,7 +63,8 @@ def play_episode(
     file = file and _picture_file(file.expanduser())
     name = f"scripted ({driver})" if model is None else Path(model.partition("?")[0]).absolute().name
     model = model and model_of_stage(model, stage)
-    asked = episodes_as_trained(model_folder(model) if model else None, "--env", {"use": env}, settings, {})
+    trained = model_folder(model) if model else None
+    asked = episodes_as_trained(trained, "--env", {"use": env}, settings, {}, trust_remote_code=trust_remote_code)
     description, spec = describe(asked.env), asked.env
     if driver is not None:
         asked = asked.model_copy(update={"driver": description.choose_driver(driver)})

@@ -63,14 +63,17 @@ class StageEval(EnvEval):
         return digest_of([episodes, rewards, self.max_answer_tokens, self.retain and sources.fingerprint(self.retain)])
 
 
-def rewards_as_trained(settings: dict[str, Any]) -> tuple[dict[str, RewardSpec], EnvSpec | None]:
+def stored_rewards(settings: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     """From a stage's settings in origin.json: the rewards that scored its validation rows, and their environment."""
     evaluated, validation = settings.get("eval") or {}, settings.get("validation")
     rewards = settings.get("rewards", {}) | evaluated.get("rewards", {})
-    env = settings.get("env") or (validation if isinstance(validation, dict) else evaluated).get("env")
+    return rewards, settings.get("env") or (validation if isinstance(validation, dict) else evaluated).get("env")
+
+
+def parsed_rewards(rewards: dict[str, Any], env: Any) -> tuple[dict[str, RewardSpec], EnvSpec | None]:
     try:
         specs = {name: RewardSpec.model_validate(reward) for name, reward in rewards.items()}
-        return specs, EnvSpec.model_validate(env) if env and specs else None
+        return specs, EnvSpec.model_validate(env) if env else None
     except ValidationError as error:
         raise InputError(f"a reward of the model's training can't be loaded: {error.errors()[0]['msg']}") from None
 

@@ -12,7 +12,7 @@ from raytune_ft.core.files import read_json
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prompt_rows import PromptRow
 from raytune_ft.evaluation.answers import ScoredAnswer, answer_rows, fitted_to, read_answers, score_answers
-from raytune_ft.evaluation.settings import rewards_as_trained
+from raytune_ft.evaluation.settings import parsed_rewards, stored_rewards
 from raytune_ft.export.served import gguf_sampler
 from raytune_ft.export.verification import load_merged
 from raytune_ft.models.devices import Device
@@ -50,7 +50,7 @@ class ExportScorer:
         check_format(asked, self.stage.prompts)
         rows = TypeAdapter(list[PromptRow]).validate_python(asked["rows"])
         ids = {id(row): prompt for row, prompt in zip(rows, asked["ids"], strict=True)}
-        rewards, env = rewards_as_trained(record["settings"])
+        rewards, env = parsed_rewards(*stored_rewards(record["settings"]))
         with self._sampler(file, record["answer_tokens"], llama_cpp, device, fast, on_step) as sampler:
             answers = answer_rows(sampler, rows, lambda row: ids[id(row)], on_batch=lambda _: on_step())
         return score_answers(InProcessPool(Scorers), fitted_to(rewards, rows, record["kind"]), env, rows, answers)

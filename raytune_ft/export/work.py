@@ -47,6 +47,7 @@ class Export:
     device: DeviceKind = "cpu"
     fast: bool = True
     data: tuple[Source, ...] | None = None  # prompts to verify on, in place of the model's own
+    scores: bool = True  # whether the rewards that its origin.json names may be run
     answers: Path | None = None  # where to keep its answers to the validation rows, which must not be pushed
     on_phase: Callable[[str], None] = lambda phase: None
     on_step: Callable[[], None] = lambda: None  # called all along; may raise to stop the work
@@ -207,7 +208,7 @@ class Export:
     def _score(self, folder: Path, places: dict[str, str]) -> dict[str, RewardComparison]:
         """The GGUF file or else the merged model, against the trained one. A failure here doesn't cost the files."""
         settings, scorer = self.settings, ExportScorer.of(self.model)
-        if scorer is None or settings.verify == "off" or why_gguf_is_unverified(settings):
+        if scorer is None or not self.scores or settings.verify == "off" or why_gguf_is_unverified(settings):
             return {}
         file, what = (places["gguf"], "GGUF file") if settings.gguf else (places["model"], "merged model")
         self.on_phase(f"scoring the {what}")

@@ -19,6 +19,7 @@ from raytune_ft.models.devices import Device
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline import inference
 from raytune_ft.pipeline.scoring import StageRecord, for_model
+from raytune_ft.pipeline.trust import is_trusted, untrusted
 from raytune_ft.rollouts.loop import Sampler
 from raytune_ft.stage.origin import newest_first, read_origin
 from raytune_ft.tools.agent import Agent
@@ -61,7 +62,8 @@ def answerer(
     spec = None if endpoint else inference.local_spec(model, trust_remote_code)
     origin = read_origin(spec.folder) if spec and spec.folder else {}
     trained = newest_with_prompts(origin) if trained is None else trained
-    tools = tools_as_trained(trained) if tools is None else tools
+    if tools is None:
+        tools = tools_as_trained(trained, is_trusted(spec and spec.folder, trust_remote_code))
     rendering, limit = rendering_of(trained), max_tokens or answer_limit(trained, tools)
     tokenizer = encode = agent = None
     if spec:
@@ -92,9 +94,11 @@ def kind_of(trained: StageRecord) -> Kind:
     return kind if kind in ("mcq", "prompts") else "sft"
 
 
-def tools_as_trained(trained: StageRecord) -> list[ToolSpec]:
+def tools_as_trained(trained: StageRecord, trusted: bool) -> list[ToolSpec]:
+    if (stored := trained.get("settings", {}).get("tools", ())) and not trusted:
+        raise untrusted("the tools that it answers with")
     try:
-        return [ToolSpec.model_validate(tool) for tool in trained.get("settings", {}).get("tools", ())]
+        return [ToolSpec.model_validate(tool) for tool in stored]
     except ValidationError as error:
         cause = error.errors()[0]["msg"]
         raise InputError(f"a tool of the model's training can't be loaded ({cause}); name it with --tools") from None

@@ -24,7 +24,7 @@ from raytune_ft.evaluation.answers import (
 )
 from raytune_ft.evaluation.comparison import compare_answers, is_pass_fail, mean_interval, mean_of, pass_at
 from raytune_ft.evaluation.metrics import means
-from raytune_ft.evaluation.settings import rewards_as_trained
+from raytune_ft.evaluation.settings import parsed_rewards, stored_rewards
 from raytune_ft.pipeline import inference
 from raytune_ft.pipeline.answering import (
     answer_limit,
@@ -38,6 +38,7 @@ from raytune_ft.pipeline.executor import Watcher
 from raytune_ft.pipeline.inference import Candidate, Request, Sampling
 from raytune_ft.pipeline.scoring import StageRecord, ValidationRows
 from raytune_ft.pipeline.stage_paths import rewards_in_run
+from raytune_ft.pipeline.trust import harmless_rewards, untrusted
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.stage.origin import newest_first
 from raytune_ft.tools.settings import ToolSpec
@@ -82,11 +83,9 @@ def find_task(
     origin, fitting = model.origin, validation.record if validation else {}
     trained = fitting if kind_of(fitting) != "sft" else newest_with_prompts(origin, but=["mcq"])
     scored = next((past["settings"] for past in (trained, *newest_first(origin)) if _has_rewards(past)), {})
-    rewards, env = (request.rewards, None) if request.rewards else rewards_as_trained(scored)
+    rewards, env = _rewards_for(request, scored, model.is_trusted, watcher)
     if not rewards:
         raise InputError(f"no stage gave this model rewards to score {source.path} by; name one with --reward")
-    if any(reward.needs_env for reward in rewards.values()):
-        env = env or rewards_as_trained(scored)[1]
     rows, counts = (validation.prepared.prompt_rows(), validation.counts) if validation else _read(source, trained)
     if not rows:
         raise InputError(f"{source.path} has no rows with a prompt to answer")
@@ -95,8 +94,24 @@ def find_task(
     check_rewards(rewards, env, rows)
     if not request.rewards:
         watcher.note(f"scored as in training, by {', '.join(f'{name} ({spec.use})' for name, spec in rewards.items())}")
-    tools = request.tools or tools_as_trained(trained)
+    tools = request.tools or tools_as_trained(trained, model.is_trusted)
     return Task(rows, counts, rewards, env, trained, tools, request.max_tokens or answer_limit(trained, tools), watcher)
+
+
+def _rewards_for(
+    request: Request, settings: dict[str, Any], trusted: bool, watcher: Watcher
+) -> tuple[Rewards, EnvSpec | None]:
+    """The caller's, or else those in a stage's stored settings, with the environment that they need."""
+    stored, env = stored_rewards(settings)
+    allowed, env = (stored, env) if trusted else harmless_rewards(stored, env)
+    if request.rewards:
+        needs_env = any(reward.needs_env for reward in request.rewards.values())
+        return request.rewards, parsed_rewards({}, env)[1] if needs_env else None
+    if left_out := [f"the reward {name}" for name in stored if name not in allowed]:
+        if not allowed:
+            raise untrusted(" and ".join(left_out))
+        watcher.note(f"left out: {untrusted(' and '.join(left_out))}")
+    return parsed_rewards(allowed, env)
 
 
 def _has_rewards(stage: StageRecord) -> bool:

@@ -17,6 +17,7 @@ from raytune_ft.envs.settings import EnvEval, EnvSpec
 from raytune_ft.models.identity import pin
 from raytune_ft.pipeline.history import env_as_trained, reading_as_trained
 from raytune_ft.pipeline.model_lookup import download_model, find_model
+from raytune_ft.pipeline.trust import is_trusted, risky_options, untrusted
 from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
@@ -42,6 +43,10 @@ class Candidate:
     @property
     def spec(self) -> ModelSpec | None:
         return None if self.endpoint else local_spec(self.name, self.trust_remote_code)
+
+    @property
+    def is_trusted(self) -> bool:
+        return is_trusted(self.spec and self.spec.folder, self.trust_remote_code)
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -147,10 +152,14 @@ def episodes_as_trained(
     limits: dict[str, Any],
     *,
     all_tasks: bool = False,
+    trust_remote_code: bool = False,
 ) -> EnvEval:
     """The environment and the limits that the model in `trained` knows, under what the caller gives."""
     which = {keys[0]: value for keys, value, _ in given_values(settings) if keys == ("id",)}  # of Gymnasium's
     options, known_limits = env_as_trained(trained, env | which)
+    given = {keys[0] for keys, _, _ in given_values(settings) if len(keys) == 1}
+    if (risky := set(risky_options(options)) - given) and not is_trusted(trained, trust_remote_code):
+        raise untrusted(f"the environment's {min(risky)}")
     options |= {"tasks": None} if all_tasks else {}
     spec = parse_arguments(EnvSpec, flag, options | env, settings)
     return parse_arguments(EnvEval, flag, known_limits | limits | {"env": spec}, None)

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from raytune_ft.config.kinds import parse_stage
 from raytune_ft.core.errors import InputError
+from raytune_ft.core.plugins import is_plugin
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.data.prepare import Prepared, detect_kind, prepare
 from raytune_ft.data.rendering_settings import Rendering
@@ -22,6 +23,7 @@ from raytune_ft.models.identity import context_length
 from raytune_ft.models.loading import load_classifier, load_model
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.pipeline.history import stage_that_read
+from raytune_ft.pipeline.trust import is_trusted, untrusted
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.rollouts.samplers import ModelSampler
 from raytune_ft.speed.sharing import share_prefixes
@@ -81,7 +83,7 @@ class ValidationRows:
         origin = _origin(spec)
         if (record := _record_for(origin, sources)) is None:
             return None
-        stage, tokenizer = _stage_of(record, sources), load_tokenizer(spec)
+        stage, tokenizer = _stage_of(record, sources, spec), load_tokenizer(spec)
         rendering = for_model(spec, tokenizer, stage.rendering(origin.get("seed", 42)), record)
         # As validation rows, which no token budget cuts and no seed shuffles.
         split = Split("none", read_trained_prompts(spec.folder))
@@ -137,10 +139,12 @@ def _record_for(origin: dict[str, Any], sources: Sequence[Source]) -> StageRecor
     return {"kind": kind, "settings": {"kind": kind}} if (kind := _STAGE_FOR_ROWS.get(rows)) else None
 
 
-def _stage_of(record: StageRecord, sources: Sequence[Source]) -> TrainingStage:
+def _stage_of(record: StageRecord, sources: Sequence[Source], spec: ModelSpec) -> TrainingStage:
+    if is_plugin(str(record["settings"]["kind"])) and not is_trusted(spec.folder, spec.trust_remote_code):
+        raise untrusted("a kind of stage in a file")
     settings = {key: value for key, value in record["settings"].items() if key not in _OF_TRAINING_ALONE}
     if record["kind"] == "distill":  # its loss is the divergence from that model
-        settings["teacher"] = record["settings"]["teacher"]
+        settings["teacher"] = record["settings"]["teacher"] | {"trust_remote_code": spec.trust_remote_code}
     try:
         stage = parse_stage(settings | {"data": list(sources)})
     except ValidationError as error:

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from raytune_ft.core.errors import Interrupted, RunError
-from raytune_ft.core.files import read_rows
+from raytune_ft.core.files import read_json, read_rows
 from raytune_ft.stage.failures import explain
 from tests.jobs import logged, run_here, sums, write_job, write_rows
 from tests.tiny import save_tiny, tiny_tokenizer
@@ -147,7 +147,7 @@ def test_grpo_weighs_its_rewards_and_logs_each_raw(job):
         raw = [{"vowels": sum(map(text.count, "aeiou")), "near": -abs(len(text) - 9)} for text in texts]
         assert [answer["rewards"] for answer in sample["answers"]] == raw
         assert step["reward"] == pytest.approx(sum(one["vowels"] + 0.5 * one["near"] for one in raw) / 2)
-    assert set(folder.result()["before"]) == {"eval.rewards.vowels", "eval.rewards.near"}
+    assert set(folder.result()["before"]) == {"eval.rewards.vowels", "eval.rewards.near", "eval.cut_off_share"}
 
 
 def test_grpo_raises_its_reward(job):
@@ -178,5 +178,5 @@ def test_the_adapter_is_carried_on_and_each_model_is_evaluated_once(tmp_path, ti
     assert any(weight.any() for name, weight in adapters[1].items() if "lora_B" in name)
     assert logged(drive, "kl") == [0]  # the reference is the warmed-up model, not the base
     assert drive.result()["driving_before"] == warmup.result()["driving"]
-    assert len(list(tmp_path.glob("run/scores/*"))) == 3
+    assert sum("tasks" in read_json(file) for file in tmp_path.glob("run/scores/*")) == 3
     assert not (drive.model / "ref").exists()
