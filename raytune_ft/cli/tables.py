@@ -119,6 +119,8 @@ def _show_task_scores(stages: Mapping[str, StageStatus]) -> None:
     if scores:
         out.print("\nTask scores on held-out rows", style="bold")
     for name, stage, reward, found in scores:
+        if stage.kind == "export" and (trained := stages.get(stage.parent or "", stage).task_scores.get(reward)):
+            found = found.model_copy(update={"pass_fail": found.pass_fail and trained.pass_fail})  # in the same unit
         before, after = (task_score(value, found.pass_fail) for value in (found.a, found.b))
         change = f"{before} before, {after} after"
         if stage.kind == "export":

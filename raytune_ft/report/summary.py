@@ -105,8 +105,11 @@ def _task_outcome(board: Scoreboard) -> tuple[str, str]:
     before, after = (task_score(value, gain.pass_fail) for value in (gain.a, gain.b))
     exported = [f", {cell.text} in the {one.label}" for one in board.exports if (cell := board.cell(one, board.lead))]
     detail = f"From {start} to the end of stage {board.trained.stage.name}. {verdict_sentence(gain)}"
-    changed = f" Training mended {counted(gain.mended, 'row')} and broke {gain.broken:,}." if gain.pass_fail else ""
-    return f"Held-out score “{board.lead}”: {before} before, {after} after{''.join(exported)}.", detail + changed
+    if gain.pass_fail:
+        detail += f" Training mended {counted(gain.mended, 'row')} and broke {gain.broken or 'none'}."
+    if board.first.cut_off or board.trained.cut_off:
+        detail += f" Answers cut off at their limit: {board.first.cut_off:,} before, {board.trained.cut_off:,} after."
+    return f"Held-out score “{board.lead}”: {before} before, {after} after{''.join(exported)}.", detail
 
 
 def notices(run: Run) -> list[Notice]:

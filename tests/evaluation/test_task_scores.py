@@ -56,7 +56,7 @@ def test_a_missing_score_is_counted_and_left_out(triage):
     assert any(f"'even' gave no score to {odd} of {len(after)}" in warning for warning in stage.warnings)
 
 
-def test_eval_and_compare_agree_with_the_run(triage, tiny_llama, tmp_path):
+def test_eval_compare_and_predict_agree_with_the_run(triage, tiny_llama, tmp_path):
     stage, rows = triage.stages["triage"], triage.folder.held_out_rows
     found = raytune_ft.evaluate(triage.path, data=rows, out=tmp_path / "answers.jsonl")
     assert found.rewards == {name: stage.metrics[f"eval.rewards.{name}"] for name in REWARDS}
@@ -65,6 +65,9 @@ def test_eval_and_compare_agree_with_the_run(triage, tiny_llama, tmp_path):
     assert [row["answer"] for row in read_rows(tmp_path / "answers.jsonl")] == [
         each.answer for each in read_answers(triage.answers("after"))
     ]
+    raytune_ft.predict(triage.path, rows, out=tmp_path / "predicted.jsonl")
+    predicted = [row["prediction"] for row in read_rows(tmp_path / "predicted.jsonl")]
+    assert predicted == [row["answer"] for row in read_rows(tmp_path / "answers.jsonl")]
     both = raytune_ft.compare(tiny_llama, triage.path, data=rows, out=tmp_path / "both.jsonl")
     assert both.rewards == stage.task_scores
     assert both.cut_off == (both.rows, 0)
