@@ -75,7 +75,7 @@ def check(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = Fals
     from raytune_ft.cli.check_view import show_reports
 
     with chatter_to(None):
-        report = api.check(_read(job_file, overrides, cluster))
+        report = api.check(_read(job_file, overrides, cluster), watcher=_terminal())
     for warning in report.warnings:
         warn(warning)
     if as_json:
