@@ -1,4 +1,4 @@
-"""`predict`: a file's rows with a model's answers added. It reads the file three times, and holds one batch at once."""
+"""`predict`: a file's rows with a model's answers added. It holds one batch at once, and a byte for each row."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -16,7 +16,8 @@ from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import atomic_file
 from raytune_ft.data.columns import BadRow, plain_name
 from raytune_ft.data.prompt_rows import PromptRow
-from raytune_ft.data.row_writers import SUFFIXES, ColumnTypes, write_table
+from raytune_ft.data.row_writers import SUFFIXES, ColumnTypes, Values, write_table
+from raytune_ft.data.rows import Row, rows_and_faults
 from raytune_ft.data.sources import Source, existing_files, fingerprint, format_of
 from raytune_ft.data.table_files import EMPTY_ROW
 from raytune_ft.evaluation.answers import ROWS_AT_ONCE
@@ -61,12 +62,12 @@ class Prediction:
                 return self._told(earlier["counts"])
             self.watcher.note(f"{self.out} is from another model, input or settings, and will be replaced")
         try:
-            counts, types = self._survey()
+            counts, types, is_asked = self._survey()
             with log.opened() as batches:
                 self._answer(answering, log, batches, counts.answered)
                 with atomic_file(self.out) as written:
                     if fingerprint([self.source]) == content:
-                        write_table(written, self.out.suffix.lower(), types, self._rows(iter(log), counts))
+                        write_table(written, self.out.suffix.lower(), types, self._rows(iter(log), is_asked, counts))
                     if fingerprint([self.source]) != content:
                         log.remove()  # it may hold answers to either content
                         raise RunError(f"{self.source.path} changed while it was being answered; run again")
@@ -92,12 +93,12 @@ class Prediction:
     def _files(self) -> list[Path]:
         return [] if self.source.on_hub else existing_files(self.source)
 
-    def _survey(self) -> tuple[_Counts, dict[str, pa.DataType | None]]:
-        """Whatever is wrong with the file is found before any answer is paid for."""
-        counts = _Counts()
-        rows = self._kept(counts)
+    def _survey(self) -> tuple[_Counts, dict[str, pa.DataType | None], bytearray]:
+        """Whatever is wrong with the file is found before any answer is paid for. Also says which rows are asked."""
+        counts, is_asked = _Counts(), bytearray()
+        rows = self._counted(counts, is_asked)
         columns = ColumnTypes(self.out, (pq.read_schema(one) for one in self._files() if format_of(one) == "parquet"))
-        while some := [values for values, _ in islice(rows, _ROWS_SEEN_AT_ONCE)]:
+        while some := list(islice(rows, _ROWS_SEEN_AT_ONCE)):
             columns.see(some)
             self.watcher.counting("predict", "reading", counts.rows, None)
         if not counts.answered:
@@ -106,18 +107,17 @@ class Prediction:
         added = {self.column: pa.string()} | ({self._top_column: _TOP_TYPE} if self.predictor.top_k else {})
         if taken := [name for name in columns.types if plain_name(name) in map(plain_name, added)]:
             raise InputError(f"{self.source.path} has a column '{taken[0]}' already; name the new one with --column")
-        return counts, columns.types | added
+        return counts, columns.types | added, is_asked
 
     @property
     def _top_column(self) -> str:
         return f"{self.column}_top_k"
 
-    def _kept(self, counts: _Counts) -> Iterator[tuple[dict[str, Any], bool]]:
-        """Each row's values, and whether it has a prompt to answer."""
+    def _counted(self, counts: _Counts, is_asked: bytearray) -> Iterator[Values]:
         for row, found in self.predictor.rows(self.source):
             if isinstance(row.fault, BadRow) and not self.source.skip_bad_rows:
                 raise InputError(f"{row.where}: {row.fault}")
-            is_row = not row.fault or str(row.fault) == EMPTY_ROW
+            is_row = _is_kept(row)
             counts.rows += is_row
             if isinstance(found, PromptRow):
                 counts.answered += 1
@@ -127,7 +127,8 @@ class Prediction:
                 (counts.unanswered if is_row else counts.dropped)[reason] += 1
                 counts.first_places.setdefault(reason, row.where)
             if is_row:
-                yield dict.fromkeys(row.columns().names, "") if row.fault else row.values, isinstance(found, PromptRow)
+                is_asked.append(isinstance(found, PromptRow))
+                yield row.values
 
     def _answer(self, answering: Answering, log: PredictionLog, batches: int, total: int) -> None:
         done = min(total, batches * ROWS_AT_ONCE)
@@ -144,9 +145,10 @@ class Prediction:
                     log.add(answers)
                     self.watcher.counting("predict", "answering", done := done + len(answers), total)
 
-    def _rows(self, answers: Iterator[dict[str, Any]], counts: _Counts) -> Iterator[dict[str, Any]]:
-        for number, (values, is_asked) in enumerate(self._kept(_Counts())):
-            answer = next(answers) if is_asked else _NO_ANSWER
+    def _rows(self, answers: Iterator[dict[str, Any]], is_asked: bytearray, counts: _Counts) -> Iterator[Values]:
+        for number, row in enumerate(filter(_is_kept, rows_and_faults(self.source))):
+            values = dict.fromkeys(row.columns().names, "") if row.fault else row.values
+            answer = next(answers) if is_asked[number] else _NO_ANSWER
             counts.cut_off += answer["cut_off"]
             top = {self._top_column: answer["top"]} if self.predictor.top_k else {}
             yield values | {self.column: answer["text"]} | top
@@ -160,3 +162,8 @@ class Prediction:
         if counts["cut_off"]:
             self.watcher.warn(f"{counts['cut_off']:,} answer(s) were cut off by --max-tokens or the model's context")
         return {"out": str(self.out)} | {name: value for name, value in counts.items() if name != "first_places"}
+
+
+def _is_kept(row: Row) -> bool:
+    """A row of empty cells is one. A title, a repeated header and a line that can't be parsed are not."""
+    return not row.fault or str(row.fault) == EMPTY_ROW
