@@ -1,11 +1,14 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 
+from raytune_ft.config.job import load_job
+from raytune_ft.data.prompt_rows import prompt_rows
 from raytune_ft.rewards.service import as_text
 from tests.rewards.helpers import scores
 
@@ -44,3 +47,13 @@ def test_the_swarms_reward_agrees_with_its_preferences():
     for row in read(DATA / "swarm/pairs.jsonl"):
         chosen, rejected = scores("code_quality", [as_text(row["chosen"]), as_text(row["rejected"])])
         assert chosen > max(rejected, 0.4)
+
+
+def test_the_triage_job_is_tested_on_other_tickets_than_it_trains_on():
+    [source] = load_job(DATA.parent / "jobs/triage.yaml").stages["triage"].data
+    trained, tested = (
+        list(prompt_rows([source.model_copy(update={"path": str(DATA / "triage" / name)})]))
+        for name in ("tickets.csv", "test.csv")
+    )
+    assert len({row.values["body"] for row in trained + tested}) == 240 + 80
+    assert set(Counter(row.reference for row in tested).values()) == {16}

@@ -124,6 +124,8 @@ class Job(Settings):
             if isinstance(stage, TrainingStage):
                 if "lora" not in stage.model_fields_set:
                     inherited["lora"] = self.lora
+                if isinstance(stage.data, tuple) and isinstance(stage.validation, tuple):
+                    inherited["validation"] = tuple(source.asked_like(stage.data) for source in stage.validation)
                 if problem := stage.batch_problem(self.resources.workers):
                     raise error_at(("stages", name, "train", "batch_size"), problem)
                 if stage.train.get("fsdp") and self.resources.workers == 1:

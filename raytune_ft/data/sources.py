@@ -39,6 +39,7 @@ FORMATS = {
     ".txt": "text",
     ".md": "text",
 }
+_ASKING = {"prompt", "question", "input", "text", "messages"}
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _NOT_DATA = re.compile(r"(readme|license)(\.\w+)?|(dataset_(infos?|dict)|state)\.json|_success", re.IGNORECASE)
 _SPLITS = {
@@ -125,7 +126,7 @@ class Source(Settings):
         if self.system and "system" in mapped:
             raise error_at("system", "`columns:` gives the system prompt too; keep one of the two")
         if template := self.template:
-            if taken := sorted(mapped.keys() & {"prompt", "question", "input", "text", "messages"}):
+            if taken := sorted(mapped.keys() & _ASKING):
                 raise error_at("prompt", f"`columns:` gives the {taken[0]} too; name its column in the template")
             answers = (one for field in ("completion", "answer", "chosen") for one in mapped.get(field, ()))
             if shown := [one for one in answers if plain_name(one) in map(plain_name, template.columns)]:
@@ -156,6 +157,17 @@ class Source(Settings):
     @property
     def template(self) -> PromptTemplate | None:
         return None if self.prompt is None else PromptTemplate.parse(self.prompt)
+
+    def asked_like(self, data: Sequence["Source"]) -> Self:
+        """For a validation file: it takes the `system`, `prompt` and `columns` of the data, but for those it sets."""
+        task = data[0].system, data[0].prompt
+        if not any(task) or any((other.system, other.prompt) != task for other in data):
+            return self
+        own = self.model_fields_set | (self.columns.keys() & {"system"})
+        own |= {"prompt"} if self.columns.keys() & _ASKING else set()
+        columns = {field: one for field, one in data[0].columns.items() if not ("prompt" in own and field in _ASKING)}
+        taken = {"system": task[0], "prompt": task[1], "columns": columns}
+        return self.model_copy(update={name: value for name, value in taken.items() if name not in own})
 
     def named_columns(self) -> list[Column]:
         """Those that `columns` and `prompt` name."""

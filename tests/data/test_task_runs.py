@@ -89,3 +89,17 @@ def test_an_export_puts_a_text_into_the_template(tmp_path, template, prompt):
         asked = server.render([{"role": "user", "content": "the fox"}])
         assert server.tokenize(asked, as_prompt=True) == trained["ids"]
     assert prompt.replace("{body}", "") in Path(result["modelfile"]).read_text()
+
+
+def test_a_validation_file_is_asked_as_the_data_is(write, tmp_path):
+    task = {"system": "Sort.", "prompt": "Ticket: {text}", "columns": {"completion": "queue"}}
+    file = write("a.csv", "text,queue\na,b\n")
+    validation = [file, {"path": file, "system": None}, {"path": file, "columns": {"prompt": "text"}}]
+    stages = {"s": {"kind": "sft", "data": {"path": file} | task, "validation": validation}}
+    job = load_job(write_job(tmp_path, "a/b", stages))
+    assert [source.model_dump(include=set(task)) for source in job.stages["s"].validation] == [
+        task,
+        task | {"system": None},
+        task | {"prompt": None, "columns": {"prompt": "text"}},
+    ]
+    assert load_job(write("again.yaml", job.to_yaml())).to_yaml() == job.to_yaml()
