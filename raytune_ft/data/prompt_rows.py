@@ -95,10 +95,11 @@ def _prompt_row(fields: Fields, kind: Kind, template: str, counting: Callable[[]
     with suppress(BadRow, Dropped):  # a fault in the prompt itself is raised below
         if isinstance(exchange := supervised_of(fields, template, counting), Exchange):
             labelled = _last_turn(exchange)
-    prompt, reference = labelled or (None, None)
-    if prompt is None or kind == "prompts":
+    if labelled and kind != "prompts":
+        prompt = labelled[0]
+    else:
         prompt = prompt_of(fields, template, "" if kind == "prompts" else "\n")
-    return PromptRow(prompt, reference, values, is_choice=prompt.thinking is False)
+    return PromptRow(prompt, labelled[1] if labelled else None, values, is_choice=prompt.thinking is False)
 
 
 def _is_answered(fields: Fields) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median
@@ -132,7 +133,7 @@ def _by_name_or_place(name: str, names: list[str]) -> str | int:
     return place if has_no_name or set(name) & set("{}") or not name else name
 
 
-def _why_not(name: str, label: str, rows: list[Values]) -> str | None:
+def _why_not(name: str, label: str, rows: Sequence[Values]) -> str | None:
     """Why a column doesn't belong in the prompt."""
     pairs = [(str(row[name]).strip(), str(row.get(label))) for row in rows if is_filled(row.get(name))]
     cells = [cell for cell, _ in pairs]
@@ -161,7 +162,7 @@ def _are_amounts(values: set[str]) -> bool:
     return all(value.lstrip("-").isdecimal() for value in values) and len(set(map(len, values))) > 1
 
 
-def _template(asked: list[str], names: list[str], rows: list[Values]) -> str:
+def _template(asked: list[str], names: list[str], rows: Sequence[Values]) -> str:
     """A subject and a body speak for themselves. More columns, or short values, need their names."""
     fields = [f"{{{_by_name_or_place(name, names)}}}" for name in asked]
     lengths = [median(len(str(row[name])) for row in rows if is_filled(row.get(name))) for name in asked]

@@ -28,7 +28,7 @@ from raytune_ft.stage.origin import installed_version
 
 Answering = Callable[[Predictor, Source, int], Generator[Answers, None, None]]
 _TOP_TYPE = pa.list_(pa.struct({"answer": pa.string(), "probability": pa.float64()}))
-_NO_ANSWER = {"text": None, "top": None, "cut_off": False}
+_NO_ANSWER: dict[str, Any] = {"text": None, "top": None, "cut_off": False}
 _ROWS_SEEN_AT_ONCE = 1024
 
 
