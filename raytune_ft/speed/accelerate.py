@@ -1,6 +1,7 @@
 """`accelerate`: puts a trainer on the fast path, or falls back with a reason."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,11 +9,11 @@ from trl import DistillationTrainer, GRPOTrainer
 
 from raytune_ft.speed import kernels, trl_compat
 from raytune_ft.speed.allocator import keep_freed_memory
-from raytune_ft.speed.checks import FastPath, causal_lm
-from raytune_ft.speed.fused import checked_forward, has_fused_head
-from raytune_ft.speed.layers import fuse_layers
+from raytune_ft.speed.checks import FastPath, basic_obstacle, causal_lm
+from raytune_ft.speed.fused import LabelledForward, checked_forward, has_fused_head
+from raytune_ft.speed.layers import fuse_layers, plain_forwards
 from raytune_ft.speed.sampling.grpo import install as install_sampler
-from raytune_ft.speed.sharing import is_shared, plain_rows, share_prefixes, stop_sharing
+from raytune_ft.speed.sharing import is_shared, plain_rows, share_prefixes
 
 __all__ = ["FastPath", "accelerate"]
 
@@ -24,7 +25,7 @@ _MARK = "raytune_ft_fast_path"
 def accelerate(trainer: Any, choice: kernels.Choice | None = None) -> FastPath:
     """Makes a TRL or Transformers trainer compute the same update with less work. Call it before `train()`.
 
-    Only this trainer and its models change. Where the result could differ, nothing changes, and `reason` says why.
+    Only this trainer and its models change. A part whose result could differ stays off, and `reason` says why.
     `choice` names the matmul kernels, in place of those that are quickest on this machine.
     """
     if not hasattr(trainer, _MARK):
@@ -37,43 +38,50 @@ def _accelerate(trainer: Any, choice: kernels.Choice | None) -> FastPath:
         return _fall_back(reason)
     models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
     models += getattr(trainer, "teacher_models", {}).values()
-    plain_until_now = [model for model in models if not is_shared(model)]
-    with trainer.accelerator.autocast():
-        outcome = _speed_up_models(models)
-    if not outcome.enabled:
-        for model in filter(is_shared, plain_until_now):
-            stop_sharing(model)
-        return outcome
+    if reason := next(filter(None, map(basic_obstacle, models)), None):
+        return _fall_back(reason)
     kernels.use(choice or kernels.best_for(causal_lm(trainer.model)))
-    with trainer.accelerator.autocast():
-        for reason in filter(None, map(fuse_layers, models)):
-            logger.warning("Using the model's own layers: %s.", reason)
-            outcome = FastPath(True, reason)
     if trainer.accelerator.device.type == "cpu":
         keep_freed_memory()
-    _respect_labels_at_padding(trainer)
+    with trainer.accelerator.autocast():
+        reasons = [reason for model in models for reason in _speed_up_model(model)]
+    forward = causal_lm(trainer.model).forward
+    parts = {
+        "prefix sharing": is_shared(trainer.model),
+        "loss head": isinstance(forward, LabelledForward),
+        "fused layers": bool(plain_forwards(trainer.model)),
+    }
+    if parts["prefix sharing"]:
+        _respect_labels_at_padding(trainer)
     if isinstance(trainer, GRPOTrainer):
-        trl_compat.keep_groups_together(trainer)
-        trl_compat.skip_idle_rows(trainer, causal_lm(trainer.model).forward)
         trl_compat.overlap_scoring(trainer)
-    if isinstance(trainer, GRPOTrainer | DistillationTrainer) and (reason := install_sampler(trainer)):
-        logger.warning("Sampling with `generate`: %s.", reason)
-        return FastPath(True, f"answers are sampled by `generate`: {reason}")
-    return outcome
+        if parts["prefix sharing"]:
+            trl_compat.keep_groups_together(trainer)
+        if parts["loss head"]:
+            trl_compat.skip_idle_rows(trainer, forward)
+    if isinstance(trainer, GRPOTrainer | DistillationTrainer):
+        if reason := install_sampler(trainer):
+            logger.warning("Sampling with `generate`: %s.", reason)
+            reasons.append(f"answers are sampled by `generate`: {reason}")
+        parts["sampler"] = reason is None
+    on = tuple(name for name, is_on in parts.items() if is_on)
+    logger.info("Parts of the fast path that are on: %s.", ", ".join(on) or "none")
+    return FastPath(bool(on), "; ".join(dict.fromkeys(reasons)) or None, on)
 
 
-def _speed_up_models(models: list[Any]) -> FastPath:
-    forwards = []
-    for model in models:
-        if not (sharing := share_prefixes(model)).enabled:
-            return sharing
-        if has_fused_head(lm := causal_lm(model)):
-            if isinstance(forward := checked_forward(lm), str):
-                return _fall_back(forward)
-            forwards.append(forward)
-    for forward in forwards:
-        forward.lm.forward = forward
-    return FastPath(True)
+def _speed_up_model(model: Any) -> Iterator[str]:
+    """Each part is checked on top of those before it. Yields the reason for each that falls back."""
+    if reason := share_prefixes(model).reason:
+        yield f"no prefix sharing: {reason}"
+    if has_fused_head(lm := causal_lm(model)):
+        if isinstance(forward := checked_forward(lm), str):
+            logger.warning("Using TRL's own loss head: %s.", forward)
+            yield forward
+        else:
+            lm.forward = forward
+    if reason := fuse_layers(model):
+        logger.warning("Using the model's own layers: %s.", reason)
+        yield reason
 
 
 def _respect_labels_at_padding(trainer: Any) -> None:

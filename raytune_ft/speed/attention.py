@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
@@ -39,7 +41,7 @@ class Fold:
     tree: Tree
     needed: Tensor | None = None  # the nodes whose final state will be read; None to get [batch, time] back
     windows: dict[int, int | None] = field(default_factory=dict)  # by layer, as attention was asked for them
-    layouts: dict[Any, _Layout] = field(default_factory=dict)
+    layouts: dict[Any, Any] = field(default_factory=dict)
 
     def layout(self, window: int | None, like: Tensor) -> _Layout:
         """Made once and used by every layer, so the masks are held once."""
@@ -59,7 +61,7 @@ class Fold:
         return self.layouts[key]
 
 
-def attention_modules(backbone: nn.Module) -> list[nn.Module]:
+def attention_modules(backbone: nn.Module) -> list[Any]:
     return [
         module
         for module in backbone.modules()
@@ -105,6 +107,7 @@ def _tree_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # attention sinks, one logit for each head
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if extra := [name for name, given in kwargs.items() if isinstance(given, Tensor) and name != "position_ids"]:
@@ -114,7 +117,8 @@ def _tree_attention(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     layout = fold.layout(window, query)
-    simple = not dropout and softcap is None and query.shape[-1] == value.shape[-1]
+    eager = softcap is not None or s_aux is not None or module.config.plain._attn_implementation == "eager"
+    simple = not (dropout or eager) and query.shape[-1] == value.shape[-1]
     if query.is_cpu and simple and all(mask is not None for mask in layout.masks):
         nodes_first = (x.squeeze(0).transpose(0, 1).contiguous() for x in (query, key, value))
         return _MaskedBlocks.apply(*nodes_first, layout, scaling)[None], None
@@ -122,9 +126,10 @@ def _tree_attention(
     # One gather and a split: a slice per block would make a full-size gradient per block.
     queries = _gather(query, layout.queries, [len(block.queries) for block in layout.blocks])
     keys, values = _gather(key, layout.keys, key_counts), _gather(value, layout.keys, key_counts)
+    attend = partial(_eager_attention, softcap=softcap, sinks=s_aux) if eager else _sdpa
     with sdpa_kernel(_KERNELS):
         outputs = [
-            _attend(q, k, v, mask, dropout, scaling, softcap).transpose(1, 2)[:, block.start - block.stop :]
+            attend(q, k, v, mask, dropout, scaling).transpose(1, 2)[:, block.start - block.stop :]
             for block, q, k, v, mask in zip(layout.blocks, queries, keys, values, layout.masks, strict=True)
         ]
     return torch.cat(outputs, dim=1), None
@@ -179,22 +184,44 @@ def _gather(states: Tensor, index: Tensor, counts: list[int]) -> list[Tensor]:
     return [part.transpose(0, 1).unsqueeze(0) for part in gathered.split(counts)]
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scaling: float | None, softcap: float | None
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scaling: float | None) -> Tensor:
+    if not _takes_grouped_heads(q, k, v, mask, dropout):
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+    return scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+def _takes_grouped_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """On a GPU only the flash kernel does. Where that can't run, grouped heads would force the slow math kernel."""
+    if not q.is_cuda:
+        return q.is_cpu
+    return mask is None and cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout, True, True))
+
+
+def _ungrouped(states: Tensor, q: Tensor) -> Tensor:
+    return states if states.shape[1] == q.shape[1] else states.repeat_interleave(q.shape[1] // states.shape[1], dim=1)
+
+
+def _eager_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scaling: float | None,
+    *,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    # On a GPU only the flash kernel takes grouped heads, and it takes neither a mask nor float32.
-    grouped = softcap is None and (q.is_cpu or (q.is_cuda and mask is None and q.dtype != torch.float32))
-    if not grouped and q.shape[1] != k.shape[1]:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    if softcap is None:
-        return scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
-        )
-    scores = torch.tanh(q @ k.mT * ((scaling or q.shape[-1] ** -0.5) / softcap)) * softcap
-    if mask is None:
-        mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
-    weights = (scores + mask).softmax(-1, dtype=torch.float32).to(v.dtype)
-    return nn.functional.dropout(weights, dropout) @ v
+    scores = q @ _ungrouped(k, q).mT * (scaling or q.shape[-1] ** -0.5)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores + (scores.new_full(scores.shape[-2:], -torch.inf).triu(1) if mask is None else mask)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype)
+    return nn.functional.dropout(weights, dropout) @ _ungrouped(v, q)
 
 
 def _additive(visible: Tensor, like: Tensor) -> Tensor:

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from raytune_ft.speed.attention import attention_modules
+from raytune_ft.speed.recurrent import recurrent_modules
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class FastPath:
-    """`reason` says why the fast path fell back or, when it is enabled, why a part of it did."""
+    """`parts` names those that are on, and `reason` says why any other fell back."""
 
     enabled: bool
     reason: str | None = None
+    parts: tuple[str, ...] = ()
 
 
 def causal_lm(model: Any) -> Any:
@@ -34,6 +36,11 @@ def wrappers(model: Any) -> list[Any]:
     return [model, model.get_base_model()] if hasattr(model, "get_base_model") else [model]
 
 
+def decoder(lm: Any) -> Any:
+    """The text model's layers, without the head and without a wrapper's vision or audio tower."""
+    return getattr(lm.base_model, "language_model", lm.base_model)
+
+
 def is_compiled(module: Any) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
@@ -46,11 +53,15 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def model_obstacle(model: Any) -> str | None:
+    return basic_obstacle(model) or layer_obstacle(causal_lm(model))
+
+
+def basic_obstacle(model: Any) -> str | None:
+    """What rules out every part of the fast path."""
     lm = causal_lm(model)
     has_head = hasattr(lm, "get_output_embeddings") and (lm.get_output_embeddings() or hasattr(lm, "score"))
     if not has_head or lm.base_model is lm:  # a decoder's sequence classifier has `score` in the place of a head
         return "the model is not a Transformers causal language model"
-    config = lm.config.get_text_config()
     if is_sharded(model) or any(weight.is_meta for weight in model.parameters()):
         return "the model's weights are sharded or offloaded"
     if any(map(is_compiled, model.modules())):
@@ -58,11 +69,21 @@ def model_obstacle(model: Any) -> str | None:
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
             return "the adapter is not a LoRA that treats all positions alike"
-    if any(isinstance(module, nn.Conv1d) for module in lm.modules()):
+    return None
+
+
+def layer_obstacle(lm: Any, hybrid: bool = False) -> str | None:
+    """What keeps the layers from running on a prefix tree. `hybrid` is for a caller that serves recurrent ones."""
+    config, layers = lm.config.get_text_config(), decoder(lm)
+    recurrent = recurrent_modules(layers) if hybrid else []
+    served = {child for module in recurrent for child in module.children()}
+    if any(isinstance(module, nn.Conv1d) and module not in served for module in layers.modules()):
         return "the model has recurrent or convolutional layers, which need whole rows"
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    known = {"full_attention", "sliding_attention", *(("linear_attention", "conv") if recurrent else ())}
+    if other := set(getattr(config, "layer_types", None) or ()) - known:
         return f"the model has layers of type {', '.join(sorted(other))}, which need whole rows"
-    if len(attention_modules(lm.base_model)) != getattr(config, "num_hidden_layers", None):
+    numbers = {module.layer_idx for module in (*attention_modules(layers), *recurrent)}
+    if len(numbers) != getattr(config, "num_hidden_layers", None):
         return "not every layer of the model uses Transformers' attention interface"
     return None
 
@@ -112,15 +133,19 @@ def probe_batch(lm: Any) -> tuple[Tensor, Tensor]:
     return ((rows * 17 + 3) % len(embedding)).to(embedding.device), (rows > 0).long().to(embedding.device)
 
 
-def disagreement(model: nn.Module, fast: Tensor, plain: Tensor) -> str | None:
-    """Compares [tokens, values] results, allowing for rounding at the precision in use."""
-    errors = (fast.float() - plain.float()).norm(dim=-1) / plain.float().norm(dim=-1).clamp(min=1e-6)
-    rough = (
-        torch.is_autocast_enabled(plain.device.type)
-        or (plain.is_cuda and torch.get_float32_matmul_precision() != "highest")
+def is_rough(model: nn.Module, device: torch.device) -> bool:
+    """Whether any of its products has less than float32's precision."""
+    return (
+        torch.is_autocast_enabled(device.type)
+        or (device.type == "cuda" and torch.get_float32_matmul_precision() != "highest")
         or any(weight.dtype in _HALF for weight in model.parameters())
         or any(getattr(module, "compute_dtype", None) in _HALF for module in model.modules())
     )
+
+
+def disagreement(model: nn.Module, fast: Tensor, plain: Tensor) -> str | None:
+    """Compares [tokens, values] results, allowing for rounding at the precision in use."""
+    errors = (fast.float() - plain.float()).norm(dim=-1) / plain.float().norm(dim=-1).clamp(min=1e-6)
     # In 16 bits, rounding alone can send a token to another expert, so the worst few tokens don't count.
-    error, allowed = (errors.quantile(0.8), 0.06) if rough else (errors.max(), 1e-3)
+    error, allowed = (errors.quantile(0.8), 0.06) if is_rough(model, plain.device) else (errors.max(), 1e-3)
     return None if error <= allowed else f"its results differ from the plain path's by {error:.1%}"

@@ -30,14 +30,14 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
         # A CPU has a fused kernel only for layer norm. Given a mean of 0 it differs by one term, which is added back.
         of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, weight.requires_grad, False]
         )
-        return of_x.add_((gradient @ weight)[..., None].mul_(scale).div_(len(weight))), of_weight, None
+        with torch.autocast("cpu", enabled=False):
+            return of_x.add_((gradient @ weight)[..., None].mul_(scale).div_(len(weight))), of_weight, None
 
 
 def _mix_halves(x: Tensor, cos: Tensor, into_first: Tensor, into_second: Tensor) -> Tensor:

@@ -101,9 +101,11 @@ class _Attention(Fused):
 
 
 def fuse_layers(model: Any) -> str | None:
-    """Returns None, or the reason why the model was left as it is."""
-    backbone = checks.causal_lm(model).base_model
+    """Returns the reason if they fail their check. A model may also have no layer that can be fused."""
+    backbone = checks.decoder(checks.causal_lm(model))
     forwards = list(_forwards(backbone))
+    if not forwards or not attention_modules(backbone):
+        return None
     for module, *_ in plain_forwards(backbone):
         del module.forward
     try:
@@ -131,7 +133,7 @@ def _forwards(backbone: nn.Module) -> Iterator[Fused]:
     for attention in attention_modules(backbone):
         if _has_usual_rotation(attention) and not _is_patched(attention):
             yield _Attention(attention)
-        for names in (("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("o_proj",)):
+        for names in (("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("o_proj",), ("out_proj",)):
             if layers := _linear_layers(attention, names):
                 projection = Projection(layers)
                 waiting: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -182,7 +184,7 @@ def _is_patched(module: Any) -> bool:
 
 def _first_layer_call(lm: Any) -> Callable[[], list[Tensor]]:
     """A function that gives the first decoder layer's output and gradients on a small batch."""
-    attention = attention_modules(lm.base_model)[0]
+    attention = attention_modules(checks.decoder(lm))[0]
     layer = next(module for module in lm.modules() if attention in module.children())
     input_ids, calls = checks.probe_batch(lm)[0][:1], []
     hook = layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
@@ -195,6 +197,7 @@ def _first_layer_call(lm: Any) -> Callable[[], list[Tensor]]:
         torch.clear_autocast_cache()  # it may hold weights that were cast without a gradient
         with checks.undisturbed(lm), torch.enable_grad():
             output = layer(inputs[0], *args, **kwargs)
+            output = output[0] if isinstance(output, tuple) else output
             gradients = torch.autograd.grad(output.float().sin().sum(), inputs, materialize_grads=True)
         return [output.detach()[0], gradients[0][0], torch.cat([each.flatten() for each in gradients])[None]]
 

@@ -57,6 +57,8 @@ class Projection:
     def usable(self) -> bool:
         """Whether it would give what the layers give. Adapters can be switched or merged between two calls."""
         first = self.bases[0]
+        if len(self.bases) > 1 and first.weight.device.type not in ("cpu", "cuda"):  # joining needs plain addresses
+            return False
         for layer, base in zip(self.layers, self.bases, strict=True):
             alike = base.weight.dtype == first.weight.dtype and (base.bias is None) == (first.bias is None)
             if not (alike and _is_plain(base) and (layer is base or _has_plain_lora(layer))):
@@ -193,8 +195,9 @@ def _gradients(
                 for each, part in zip(call.adapters, low.split(ranks, 1), strict=True)
             ]
             of_lora = [*(of_downs if masks else of_downs[0].split(ranks)), *of_ups]
-        for n, down in enumerate(_downs(call) if of_x is not None else ()):
-            of_x = of_x.addcmul_(of_low[n] @ down, masks[n]) if masks else of_x.addmm_(of_low[n], down)
+        for n, down in enumerate(_downs(call)):
+            if of_x is not None:
+                of_x = of_x.addcmul_(of_low[n] @ down, masks[n]) if masks else of_x.addmm_(of_low[n], down)
     if call.activation and of_x is not None:
         of_product, of_x = of_x, torch.empty_like(given)
         of_gate, of_up = of_x.chunk(2, dim=1)

@@ -1,7 +1,7 @@
 """Prefix sharing: hooks on a model's backbone that run each distinct token of a batch once."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from raytune_ft.speed import checks
 from raytune_ft.speed.attention import CPU_BLOCK, CPU_CAUSAL_FROM, FOLD, Fold, attention_modules, route_attention
 from raytune_ft.speed.checks import FastPath, causal_lm
+from raytune_ft.speed.recurrent import recurrent_modules, route_recurrent
 from raytune_ft.speed.tree import Tree, build_tree
 
 logger = logging.getLogger(__name__)
@@ -28,10 +29,18 @@ def share_prefixes(model: Any) -> FastPath:
     """From now on, calls without a cache run each distinct token once. Hidden states at padding become zeros."""
     if is_shared(model):
         return FastPath(True)
-    reason = checks.model_obstacle(model) or _install(causal_lm(model))
-    if reason:
-        logger.warning("Taking the plain path: %s.", reason)
+    lm = causal_lm(model)
+    reason = checks.basic_obstacle(model) or checks.layer_obstacle(lm, hybrid=True) or _other_attention(lm)
+    if reason := reason or _install(lm):
+        logger.warning("Running without prefix sharing: %s.", reason)
     return FastPath(reason is None, reason)
+
+
+def _other_attention(lm: Any) -> str | None:
+    chosen = lm.config.get_text_config()._attn_implementation
+    return (
+        None if chosen in ("sdpa", "eager") else f"the model is set to {chosen}, and a prefix tree needs sdpa or eager"
+    )
 
 
 def is_shared(model: Any) -> bool:
@@ -100,6 +109,8 @@ def _tree_for(backbone: Any, inputs: dict[str, Any], wanted: Tensor | None = Non
     if any(map(setting, ("use_cache", "output_hidden_states", "output_attentions"))) or not setting("return_dict"):
         return None
     given.pop("num_items_in_batch", None)
+    if isinstance(kept := given.get("logits_to_keep"), int) and not kept:  # Gemma 4 tells its layers; 0 means all
+        del given["logits_to_keep"]
     positions = given.pop("position_ids", None) if mask is None else None
     if positions is not None:
         given = {name: value for name, value in given.items() if name not in _PACKING}
@@ -200,14 +211,17 @@ class _LastMLP:
 
 def _install(lm: Any) -> str | None:
     backbone = lm.base_model
-    attentions = attention_modules(backbone)
+    layers = checks.decoder(lm)
+    attentions, recurrent = attention_modules(layers), recurrent_modules(layers)
     handles = [handle for module in attentions for handle in route_attention(module)]
+    handles += [handle for module in recurrent for handle in route_recurrent(module)]
     handles.append(backbone.register_forward_pre_hook(_fold, with_kwargs=True))
     handles.append(backbone.register_forward_hook(_unfold, with_kwargs=True))
-    last_layer = next(module for module in backbone.modules() if attentions[-1] in module.children())
+    last_mixer = max(attentions + recurrent, key=lambda module: module.layer_idx)
+    last_layer = next(module for module in layers.modules() if last_mixer in module.children())
     if hasattr(mlp := getattr(last_layer, "mlp", None), "down_proj") and mlp is not None:
         last = _LastMLP()
-        handles.append(attentions[-1].register_forward_pre_hook(last.note, with_kwargs=True))
+        handles.append(last_mixer.register_forward_pre_hook(last.note, with_kwargs=True, prepend=True))
         handles.append(mlp.register_forward_pre_hook(last.narrow))
         handles.append(mlp.register_forward_hook(last.widen, always_call=True))
     setattr(backbone, _MARK, handles)
@@ -227,20 +241,30 @@ def _self_check(lm: Any) -> str | None:
     picked = pick(lm, inputs, wanted, input_ids)
     if (fold := picked.keywords[FOLD]) is None:
         return "its configuration asks for outputs that need whole rows"
-    seen: list[Tensor] = []
+    plain, plain_gradient = _probe(lm, inputs | {FOLD: None}, lambda hidden: hidden[wanted.to(hidden.device)])
+    folded, gradient = _probe(lm, inputs | picked.keywords, lambda hidden: picked.spread(picked.select(hidden))[wanted])
+    windows = checks.configured_windows(lm.config.get_text_config())
+    if fold.windows != {each.layer_idx: windows[each.layer_idx] for each in attention_modules(checks.decoder(lm))}:
+        return "its layers don't tell attention their sliding windows"
+    reason = checks.disagreement(lm, folded, plain.to(folded.device))
+    # In 16 bits a gradient through all layers is too rough to compare, but its kernels have been seen to run.
+    return reason if reason or checks.is_rough(lm, plain.device) else checks.disagreement(lm, gradient, plain_gradient)
+
+
+def _probe(lm: Any, inputs: dict[str, Any], read: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The final states that `read` picks, and a gradient by a vector that is added to every token's embedding."""
+    embedding, seen = lm.get_input_embeddings(), []
+    shift = embedding.weight.new_zeros(1, embedding.weight.shape[1], requires_grad=True)
 
     def stop_at_head(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         seen.append(args[0])
         return args[0][:, :0]
 
-    for keywords in ({FOLD: None}, picked.keywords):
-        with checks.undisturbed(lm):
-            if (head := lm.get_output_embeddings()) is None:  # a sequence classifier
-                seen.append(lm.base_model(**inputs, **keywords).last_hidden_state)
-            else:
-                with head.register_forward_pre_hook(stop_at_head):
-                    lm(**inputs, **keywords)
-    if fold.windows != checks.configured_windows(lm.config.get_text_config()):
-        return "its layers don't tell attention their sliding windows"
-    plain, folded = seen
-    return checks.disagreement(lm, picked.spread(picked.select(folded))[wanted], plain.to(wanted.device)[wanted])
+    with checks.undisturbed(lm), torch.enable_grad(), embedding.register_forward_hook(lambda *call: call[-1] + shift):
+        if (head := lm.get_output_embeddings()) is None:  # a sequence classifier
+            seen.append(lm.base_model(**inputs).last_hidden_state)
+        else:
+            with head.register_forward_pre_hook(stop_at_head):
+                lm(**inputs)
+        states = read(seen[0])
+        return states.detach(), torch.autograd.grad(states.float().sin().mean(1).sum(), shift)[0]

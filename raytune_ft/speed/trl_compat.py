@@ -86,6 +86,8 @@ def overlap_scoring(trainer: Any) -> None:
     safe = all(is_async_callable(reward) or getattr(reward, "thread_safe", False) for reward in trainer.reward_funcs)
     if not safe or trainer.tools or trainer.environment_factories is not None:
         return
+    if trainer.accelerator.device.type == "mps":  # it can't take work from two threads
+        return
     step, sample, score = trainer._generate_and_score_completions, trainer._generate, trainer._calculate_rewards
     logprobs, device = trainer._get_per_token_logps_and_entropies, trainer.accelerator.device
     this_step: dict[str, Any] = {}

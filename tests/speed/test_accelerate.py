@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,10 +7,10 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 
 from raytune_ft import accelerate
-from raytune_ft.speed import fused
+from raytune_ft.speed import attention, fused, layers, trl_compat
 from raytune_ft.speed.sharing import is_shared
 from tests.speed.families import branching_batch, count_tokens, model_of, with_lora
-from tests.speed.trainers import COMMON, assert_same_training, dpo, sft
+from tests.speed.trainers import COMMON, assert_same_training, dpo, grpo, sft
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -131,22 +132,49 @@ def test_a_copy_has_its_own_weights_and_a_saved_model_is_plain(tmp_path):
     assert "raytune" not in (tmp_path / "config.json").read_text()
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [("bamba", {}, "recurrent"), ("llama", {"neftune_noise_alpha": 5}, "NEFTune")],
-)
-def test_it_falls_back_and_says_why(family, settings, reason, tmp_path, caplog):
-    trainer = sft(model_of(family), tmp_path, **settings)
+def test_it_falls_back_and_says_why(tmp_path, caplog):
+    trainer = sft(model_of("llama"), tmp_path, neftune_noise_alpha=5)
     forward = trainer.model.forward
     outcome = accelerate(trainer)
-    assert not outcome.enabled
-    assert reason in outcome.reason
+    assert (outcome.enabled, outcome.parts) == (False, ())
+    assert "NEFTune" in outcome.reason
     assert outcome.reason in caplog.text
     assert trainer.model.forward is forward
 
 
-def test_a_wrong_head_is_caught_and_sharing_is_undone(tmp_path, monkeypatch):
-    monkeypatch.setattr(fused.LogitShape, "apply_", lambda self, logits: logits)
-    trainer = sft(model_of("granite"), tmp_path)
-    assert "loss head failed its check" in accelerate(trainer).reason
-    assert not is_shared(trainer.model)
+def backward_without_a_kernel(*_, **__):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize(
+    ("part", "fault", "reason"),
+    [
+        ("loss head", (fused.LogitShape, "apply_", lambda self, logits: logits), "loss head failed its check"),
+        ("prefix sharing", (attention, "_FLASH_BACKWARD", backward_without_a_kernel), "no kernel image"),
+        ("fused layers", (layers, "rms_norm", lambda x, *_: x), "fused layers failed their check"),
+    ],
+)
+def test_a_part_that_fails_its_check_falls_back_alone(part, fault, reason, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(*fault)
+    trainers = []
+
+    def trainer():
+        trainers.append(sft(model_of("granite"), tmp_path))
+        return trainers[-1]
+
+    assert_same_training(trainer)
+    outcome = accelerate(trainers[-1])
+    assert set(outcome.parts) == {"prefix sharing", "loss head", "fused layers"} - {part}
+    assert reason in outcome.reason
+    assert reason in caplog.text
+
+
+def test_the_scoring_thread_is_not_used_on_mps(tmp_path):
+    async def reward(completions, **_):
+        return [0.0] * len(completions)
+
+    for device, overlaps in (("mps", False), ("cpu", True)):
+        trainer = grpo(model_of("llama"), tmp_path, reward)
+        trainer.accelerator = SimpleNamespace(device=torch.device(device))
+        trl_compat.overlap_scoring(trainer)
+        assert ("_calculate_rewards" in vars(trainer)) == overlaps

@@ -108,9 +108,9 @@ def test_rope_that_depends_on_the_width_gets_plain_rows_when_wide():
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("bamba", {}, "recurrent"),
+        ("llama", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ("llama", {"attn_implementation": "flex_attention"}, "set to flex_attention"),
         ("gpt2", {}, "differ from the plain path's"),  # padding on the left moves its absolute positions
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "attention takes"),
         ("llama", {"sliding_window": 4096}, "sliding windows"),
     ],
 )
@@ -128,6 +128,26 @@ def test_the_check_tells_rounding_from_a_wrong_mask(dtype, monkeypatch):
     assert share_prefixes(model_of("llama").to(dtype)).enabled
     monkeypatch.setattr(attention, "_additive", lambda visible, like: like.new_zeros(1, 1, *visible.shape))
     assert "differ" in share_prefixes(model_of("llama").to(dtype)).reason
+
+
+def test_eager_attention_is_honoured(monkeypatch):
+    model = model_of("llama", attn_implementation="eager")
+    for kernel in ("_FLASH", "scaled_dot_product_attention"):
+        monkeypatch.setattr(attention, kernel, None)
+    assert share_prefixes(model).enabled
+
+
+@pytest.mark.parametrize(
+    ("has_flash", "mask", "grouped"), [(True, None, True), (False, None, False), (True, torch.zeros(1), False)]
+)
+def test_a_gpu_gets_grouped_heads_only_where_its_flash_kernel_takes_the_call(has_flash, mask, grouped, monkeypatch):
+    class OnCuda(torch.Tensor):
+        is_cuda, is_cpu = True, False
+
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda parameters: has_flash)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", lambda q, k, *_, **__: k.shape[1])
+    query, key = torch.zeros(1, 4, 3, 8).as_subclass(OnCuda), torch.zeros(1, 2, 3, 8)
+    assert attention._sdpa(query, key, key, mask, 0.0, None) == (2 if grouped else 4)
 
 
 def test_rows_share_the_dropout_of_the_tokens_that_they_share():
