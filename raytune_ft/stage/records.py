@@ -117,6 +117,7 @@ class _Reported(Record):
     data: RowCounts | None = None
     fast_path: bool | None = None
     fast_path_reason: str | None = None
+    fast_path_parts: list[str] | None = None
 
 
 class Progress(_Reported):

@@ -139,4 +139,4 @@ def _speed_up(trainer: Any, task: StageTask, resumes: bool) -> dict[str, Any]:
     if not task.fast:
         return {"fast_path": False, "fast_path_reason": "speed is off"}
     path = accelerate(trainer, checkpoints.matmul_kernels(task.folder, trainer.model, resumes))
-    return {"fast_path": path.enabled, "fast_path_reason": path.reason}
+    return {"fast_path": path.enabled, "fast_path_reason": path.reason, "fast_path_parts": list(path.parts)}

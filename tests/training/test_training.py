@@ -76,7 +76,7 @@ def test_the_fast_path_trains_as_trl_does_however_it_checkpoints_slices_and_eval
         assert_same_training(other, plain)
 
 
-def test_a_recurrent_model_takes_the_plain_path_and_says_why(job, tmp_path):
+def test_a_recurrent_model_names_the_parts_of_the_fast_path(job, tmp_path):
     mamba = {
         "mamba_n_heads": 4,
         "mamba_d_head": 32,
@@ -86,8 +86,8 @@ def test_a_recurrent_model_takes_the_plain_path_and_says_why(job, tmp_path):
     }
     file = job("sft", model=str(save_tiny(tmp_path / "bamba", "bamba", **mamba)))
     result = run_here(file, "stages.s.train.max_steps=1")["s"].result()
-    assert result["fast_path"] is False
-    assert result["fast_path_reason"]
+    assert (result["fast_path"], result["fast_path_reason"]) == (True, None)
+    assert result["fast_path_parts"] == ["prefix sharing", "loss head", "fused layers"]
 
 
 @pytest.mark.parametrize(
