@@ -1,18 +1,27 @@
 """Model loading: full models and adapters, in full precision or NF4."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torch
 from peft import PeftModel
 from peft.utils.other import TrainableTokensWrapper
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
 
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.models import kept_base
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base, adapter_config
 from raytune_ft.models.tokenizers import load_config
+from raytune_ft.models.weights import DEQUANTISED
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
 
@@ -28,7 +37,29 @@ def load_model(spec: ModelSpec, device: Device, *, trainable: bool = False, plac
     if base := adapter_base(spec):
         model = (load_base if trainable else load_model)(base, device, place=place)
         return with_adapter(model, spec, trainable=trainable)
-    return _load(AutoModelForCausalLM, spec, load_config(spec), device, trainable, place)
+    config = load_config(spec)
+    return _load(language_model_class(config), spec, config, device, trainable, place)
+
+
+def language_model_class(config: Any) -> Any:
+    """Some models with a vision tower, such as Mistral 3, can only be loaded with it."""
+    has_own = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    needs_tower = not has_own and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
+
+
+def towers(model: Any) -> tuple[str, ...]:
+    """The names of the parts that no text passes through: encoders of images and sound, and their projectors."""
+    parts = dict(model.base_model.named_children())
+    others = parts.keys() - {"language_model"} if "language_model" in parts else ()
+    return tuple(f"{model.base_model_prefix}.{name}." for name in sorted(others))
+
+
+def trains_towers(model: Any) -> bool:
+    """DDP would wait for those weights' gradients."""
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
+    unused = towers(model)
+    return any(weight.requires_grad and name.startswith(unused) for name, weight in model.named_parameters())
 
 
 def load_base(spec: ModelSpec, device: Device, *, place: torch.device | None = None) -> Any:
@@ -62,12 +93,19 @@ def is_classifier(spec: ModelSpec) -> bool:
 
 
 def with_adapter(model: Any, spec: ModelSpec, *, trainable: bool = False) -> Any:
-    adapted = PeftModel.from_pretrained(model, spec.path, revision=spec.revision, is_trainable=trainable)
+    # PEFT would read the file onto the first GPU, on every rank.
+    adapted = PeftModel.from_pretrained(
+        model, spec.path, revision=spec.revision, is_trainable=trainable, torch_device="cpu"
+    )
     return ready_for_trl(adapted).eval()
 
 
 def ready_for_trl(model: Any) -> Any:
-    """TRL's losses read the output head's `bias`, which PEFT's wrapper for trained tokens doesn't pass on."""
+    """TRL's losses read the output head's `bias`, which PEFT's wrapper for trained tokens doesn't pass on.
+
+    And the Trainer resumes with `load_adapter`, which would read the file onto the first GPU.
+    """
+    model.load_adapter = partial(model.load_adapter, torch_device="cpu")
     if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         vars(head)["bias"] = head.original_module.bias
     return model
@@ -84,10 +122,13 @@ def _load(
 ) -> Any:
     kept_base.forget()
     dtype = weights_dtype(spec, device, trainable=trainable)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"attn_implementation": spec.attention} if spec.attention else {}
+    place = place or device.place
     if quantized_as := getattr(config, "quantization_config", None):
         if "bnb_4bit_compute_dtype" in quantized_as:  # saved for the publisher's card, not for this device
             quantized_as["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+        if quantized_as.get("quant_method") in DEQUANTISED:  # their kernels have no backward pass
+            quantized_as["dequantize"] = True
     elif spec.quantize:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
@@ -102,16 +143,16 @@ def _load(
             revision=spec.revision,
             config=config,
             dtype=dtype,
-            device_map={"": place or device.place},
+            device_map={"": "cpu" if place.type == "mps" else place},  # loading straight onto MPS can crash
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
             **options,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"model '{spec.path}' can't be loaded: {first_line(error)}") from error
     if missing := sorted(set(found["missing_keys"]) - {new_weight}):  # Transformers would fill them with random numbers
         raise InputError(f"model '{spec.path}' lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model
+    return model.to(place) if place.type == "mps" else model
 
 
 def kept_exact(config: Any) -> list[str] | None:
@@ -121,6 +162,8 @@ def kept_exact(config: Any) -> list[str] | None:
 
 def weights_dtype(spec: ModelSpec, device: Device, *, trainable: bool = False) -> torch.dtype:
     """Weights that are trained stay in fp32 unless asked otherwise: 16 bits would lose small updates."""
+    if trainable and spec.dtype == "bfloat16" and device.compute_dtype == torch.float16:
+        raise InputError("this GPU has no bf16, so bfloat16 weights can't be trained on it; leave model.dtype out")
     if spec.dtype != "auto":
         return getattr(torch, spec.dtype)
     if trainable:
@@ -131,7 +174,14 @@ def weights_dtype(spec: ModelSpec, device: Device, *, trainable: bool = False) -
 
 
 def is_quantized(spec: ModelSpec) -> bool:
-    return bool((adapter_base(spec) or spec).quantize or getattr(load_config(spec), "quantization_config", None))
+    """Once it is loaded."""
+    return bool((adapter_base(spec) or spec).quantize or stored_quantization(spec) not in (None, *DEQUANTISED))
+
+
+def stored_quantization(spec: ModelSpec) -> str | None:
+    """The method by which its files are quantised, if they are."""
+    settings = getattr(load_config(spec), "quantization_config", None)
+    return settings.get("quant_method", "bitsandbytes") if settings else None
 
 
 def has_mamba_layers(config: Any) -> bool:
@@ -140,5 +190,11 @@ def has_mamba_layers(config: Any) -> bool:
 
 def empty_model(spec: ModelSpec) -> Any:
     """The architecture without weights, for counting parameters and finding layers."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(load_config(spec), trust_remote_code=spec.trust_remote_code)
+    config = load_config(spec)
+    try:
+        with torch.device("meta"):
+            return language_model_class(config).from_config(config, trust_remote_code=spec.trust_remote_code)
+    except ValueError as error:
+        raise InputError(
+            f"model '{spec.path}' is no language model that can be trained: {first_line(error)}"
+        ) from error

@@ -16,7 +16,7 @@ _NF4_BYTES = 0.52  # four bits, and the scales of their blocks
 _RUNTIME_BYTES = {"cpu": 1.0e9, "mps": 1.0e9, "cuda": 0.8e9}  # the libraries, or the CUDA context
 _LOGITS_AT_ONCE = {"cpu": 1 << 23, "mps": 1 << 27, "cuda": 1 << 27}
 # What a layer keeps for the backward pass is close to the inputs and outputs of its linear layers, times this.
-_KEPT_PER_FEATURE = 1.3
+_KEPT_PER_FEATURE = {False: 1.3, True: 0.85}  # by whether the layers are fused
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,14 @@ class Training:
     optimizer_bits: int
     has_reference: bool
     checkpointing: bool
-    micro_tokens: int  # in one forward pass, padding included
+    micro_tokens: int  # in one forward pass
     sampled_tokens: int  # in the key-value cache while answers are sampled
+    fused: bool = False
 
 
 def estimate_gb(model: Any, training: Training) -> dict[str, float]:
-    """By part. It counts no gain from shared prefixes, so it is high for rows that repeat each other."""
-    embedding, linear, total = model.get_input_embeddings().weight, _linear_weights(model), model.num_parameters()
+    """By part."""
+    embedding, total = model.get_input_embeddings().weight, model.num_parameters()
     weights = weights_bytes(model, training.quantized, training.weight_bytes)
     if training.lora:
         trained, trained_bytes = adapter_size(model, training.lora), 4
@@ -51,20 +52,16 @@ def estimate_gb(model: Any, training: Training) -> dict[str, float]:
     parts = {
         "weights": weights + cast_copy + reference * training.has_reference,
         "gradients and optimizer": trained * trained_bytes + state,
-        "activations": max(_activations(model, linear, training), _key_values(model, training)),
+        "activations": max(_activations(model, training), _key_values(model, training)),
         "runtime": _RUNTIME_BYTES[training.device],
     }
     return {name: size / 1e9 for name, size in parts.items()}
 
 
 def weights_bytes(model: Any, quantized: bool, bytes_each: int) -> float:
-    packed = sum(weights.numel() for weights in _linear_weights(model)) if quantized else 0
+    linear = (module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear | Conv1D))
+    packed = sum(module.weight.numel() for module in linear) if quantized else 0
     return packed * _NF4_BYTES + (model.num_parameters() - packed) * bytes_each
-
-
-def _linear_weights(model: Any) -> list[torch.Tensor]:
-    head = model.get_output_embeddings()
-    return [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
 
 
 def capacity_gb(device: str, workers: int) -> float | None:
@@ -79,12 +76,15 @@ def capacity_gb(device: str, workers: int) -> float | None:
     return total / workers / 1e9
 
 
-def _activations(model: Any, linear: list[torch.Tensor], training: Training) -> float:
-    config = model.config.get_text_config()
+def _activations(model: Any, training: Training) -> float:
+    """Of the language model alone, and of the experts that a token is sent to."""
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    linear = [module.weight for module in decoder.modules() if isinstance(module, torch.nn.Linear | Conv1D)]
     features: float = sum(sum(weights.shape) for weights in linear)
-    stacked = [weights for name, weights in model.named_parameters() if weights.ndim == 3 and "experts" in name]
-    features += getattr(config, "num_experts_per_tok", 1) * sum(sum(weights.shape[1:]) for weights in stacked)
-    features *= _KEPT_PER_FEATURE
+    stacked = [weights for name, weights in decoder.named_parameters() if weights.ndim == 3 and "experts" in name]
+    active = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+    features += active * sum(sum(weights.shape[1:]) for weights in stacked)
+    features *= _KEPT_PER_FEATURE[training.fused and not training.quantized]
     if training.checkpointing:  # each layer's input, and one layer with its gradients
         features = config.num_hidden_layers * config.hidden_size + 2 * features / config.num_hidden_layers
     logits = min(training.micro_tokens * config.vocab_size, _LOGITS_AT_ONCE[training.device])
@@ -92,10 +92,17 @@ def _activations(model: Any, linear: list[torch.Tensor], training: Training) -> 
 
 
 def _key_values(model: Any, training: Training) -> float:
-    if not training.sampled_tokens:
-        return 0
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
-    return training.sampled_tokens * 2 * width * config.num_hidden_layers * training.compute_bytes
+    """Of the layers that have any: a recurrent one has none, and Gemma 4's later ones use those of earlier ones."""
+    layers = dict(model.get_decoder().named_modules())
+    width = 2 * sum(module.weight.shape[0] for name, module in layers.items() if name.endswith(".k_proj"))
+    if not width:  # one layer projects queries, keys and values together
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        width = (
+            2
+            * config.num_hidden_layers
+            * config.hidden_size
+            * (getattr(config, "num_key_value_heads", None) or heads)
+            // heads
+        )
+    return training.sampled_tokens * width * training.compute_bytes

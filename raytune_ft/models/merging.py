@@ -4,12 +4,13 @@ import math
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from peft import LoraConfig, PeftModel, load_peft_weights
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
@@ -19,11 +20,11 @@ from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import atomic_folder, read_json, write_json
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import adapter_base, adapter_config, config_file
-from raytune_ft.models.loading import empty_model, kept_exact, weights_dtype
+from raytune_ft.models.loading import empty_model, kept_exact, language_model_class, stored_quantization, weights_dtype
 from raytune_ft.models.new_tokens import missing_tokens, with_rows_for
 from raytune_ft.models.tokenizers import load_config
 from raytune_ft.models.turns import answer_end_ids
-from raytune_ft.models.weights import Weights, model_file, write_weights
+from raytune_ft.models.weights import DEQUANTISED, Weights, model_file, write_weights
 from raytune_ft.speed.trl_compat import fp32_modules
 from raytune_ft.stage.model_settings import ModelSpec
 
@@ -72,7 +73,7 @@ def merge_to_folder(
     rounded_in_training = base is not spec and base.quantize and not _quantization(base)
     through_nf4 = _nf4_layers(skeleton) if rounded_in_training and qlora_base == "dequantized" else set()
     new_tokens = missing_tokens(spec, tokenizer) if tokenizer is not None else {}
-    by_name = dict(skeleton.named_modules())
+    by_name, buffers = dict(skeleton.named_modules()), dict(skeleton.named_buffers())
     by_token = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
 
     def merged_tensors() -> Iterator[torch.Tensor]:
@@ -90,7 +91,9 @@ def merge_to_folder(
             if new_tokens and any(module is by_name.get(in_model.rpartition(".")[0]) for module in by_token):
                 tensor = with_rows_for(tensor, new_tokens)
             stays_fp32 = any(part in in_model for part in fp32_modules(skeleton, strict=True))
-            yield _cast(tensor, torch.float32 if stays_fp32 else saved_as, name)
+            wanted = torch.float32 if stays_fp32 else saved_as
+            is_bound = in_model in buffers and tensor.is_floating_point()  # Gemma 4's clipping bounds may be infinite
+            yield tensor.to(wanted) if is_bound else _cast(tensor, wanted, name)
 
     with atomic_folder(folder) as partial:
         write_weights(partial, list(layers), merged_tensors())
@@ -105,9 +108,10 @@ def merge_to_folder(
 def check_mergeable(spec: ModelSpec) -> None:
     """Needs no weights, so it can be asked before training."""
     quantization = _quantization(spec)
-    if quantization and not (quantization.get("load_in_4bit") or quantization.get("_load_in_4bit")):
+    is_nf4 = quantization and (quantization.get("load_in_4bit") or quantization.get("_load_in_4bit"))
+    if not is_nf4 and (method := stored_quantization(spec)) not in (None, *DEQUANTISED):
         raise InputError(
-            f"model '{spec.path}' is quantised with {quantization.get('quant_method')}, and only bitsandbytes' 4-bit "
+            f"model '{spec.path}' is quantised with {method}, and only FP8, MXFP4 and bitsandbytes' 4-bit "
             "weights can be merged into; start from the unquantised model, with `quantize: nf4` if memory is short"
         )
     if (config := adapter_config(spec)) and config.get("num_virtual_tokens"):
@@ -194,7 +198,8 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
 
 def _merge_with_peft(spec: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
     """For DoRA, trained embeddings and the like. Loads the whole base from `folder`, and replaces it."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+    auto_class = language_model_class(load_config(spec))
+    model = auto_class.from_pretrained(folder, dtype=dtype, trust_remote_code=spec.trust_remote_code)
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     adapted = PeftModel.from_pretrained(model, spec.path, revision=spec.revision, torch_device="cpu")
     if was_tied := head.weight is embeddings.weight:  # a change to one would be merged into both
@@ -205,10 +210,30 @@ def _merge_with_peft(spec: ModelSpec, folder: Path, dtype: torch.dtype) -> None:
     model.config.tie_word_embeddings = config["tie_word_embeddings"] = was_tied and same
     if was_tied and same:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    if "text_config" in config:
+        config["text_config"]["tie_word_embeddings"] = was_tied and same
+    left_out = _not_loaded(Weights(spec.at(folder)), model) if model.config.model_type != config["model_type"] else {}
     for file in folder.glob("model*.safetensors*"):
         file.unlink()
     model.save_pretrained(folder)
+    if left_out:
+        _add_tensors(folder, spec, left_out)
     write_json(folder / "config.json", config)
+
+
+def _not_loaded(weights: Weights, model: Any) -> dict[str, torch.Tensor]:
+    """The vision tower of a model, such as Qwen 3.5, of which Transformers loads the language model alone."""
+    own = model.base_model_prefix + ".language_model."
+    return {name: weights.read(name) for name in weights.names if not name.startswith((own, "lm_head."))}
+
+
+def _add_tensors(folder: Path, spec: ModelSpec, tensors: dict[str, torch.Tensor]) -> None:
+    (saved := folder / "saved").mkdir()
+    for file in folder.glob("model*.safetensors*"):
+        file.rename(saved / file.name)
+    weights = Weights(spec.at(saved))
+    write_weights(folder, [*weights.names, *tensors], chain(map(weights.read, weights.names), tensors.values()))
+    shutil.rmtree(saved)
 
 
 def _copy_config(base: ModelSpec, folder: Path, dtype: torch.dtype, least_vocabulary: int) -> None:

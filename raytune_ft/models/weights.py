@@ -14,11 +14,13 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from raytune_ft.core.errors import InputError, first_line
 from raytune_ft.core.files import read_json, write_json
 from raytune_ft.stage.model_settings import ModelSpec
 
+DEQUANTISED = ("fp8", "mxfp4")  # methods of publishers' files that are undone on loading
 SHARD_BYTES = 5 * 10**9
 _HEADER_BYTES_PER_TENSOR = 160  # beside its name: its type, shape and offsets
 _DTYPE_CODES = {
@@ -45,10 +47,12 @@ def model_file(spec: ModelSpec, name: str) -> Path | None:
 
 
 class Weights:
-    """The tensors of a full model, under the names in its files. 4-bit ones come back dequantised."""
+    """The tensors of a full model, under the names in its files. Quantised ones come back dequantised."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._files = {name: file for file in _weight_files(spec) for name in _stored_names(file)}
+        config = model_file(spec, "config.json")
+        self._quantization = (config and read_json(config).get("quantization_config")) or {}
         self._quant_state: dict[str, list[str]] = defaultdict(list)
         for name in self._files:
             if ".weight." in name:
@@ -59,21 +63,42 @@ class Weights:
         renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
         expected = model.state_dict()
         return {
-            name: rename_source_key(name, renamings, [], model.base_model_prefix, expected)[0]
-            for name in self._files
-            if ".weight." not in name
+            name: rename_source_key(name, renamings, [], model.base_model_prefix, expected)[0] for name in self.names
         }
+
+    @property
+    def names(self) -> list[str]:
+        """Without those of the scales that belong to a quantised tensor."""
+        names = [name for name in self._files if ".weight." not in name]
+        if self._quantization.get("quant_method") in DEQUANTISED:
+            scales = ("_scales", "_scale_inv", "activation_scale", ".input_scale")
+            return [name.removesuffix("_blocks") for name in names if not name.endswith(scales)]
+        return names
 
     def is_quantized(self, name: str) -> bool:
         return name in self._quant_state
 
     def read(self, name: str) -> torch.Tensor:
+        if f"{name}_blocks" in self._files:
+            return convert_moe_packed_tensors(self._stored(f"{name}_blocks"), self._stored(f"{name}_scales"))
+        if f"{name}_scale_inv" in self._files:
+            return self._from_fp8(self._stored(name), self._stored(f"{name}_scale_inv"))
         if not self.is_quantized(name):
             return self._stored(name)
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
         state = QuantState.from_dict({key: self._stored(key) for key in self._quant_state[name]}, torch.device("cpu"))
         return dequantize_4bit(self._stored(name), state).reshape(state.shape)
+
+    def _from_fp8(self, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """One scale for the whole matrix, or for each block of it."""
+        scales = scales.float() if scales.is_floating_point() else 2.0 ** (scales.float() - 127)
+        if scales.numel() > 1:
+            for dim, size in zip(
+                (-2, -1), self._quantization.get("weight_block_size") or weight.shape[-2:], strict=True
+            ):
+                scales = scales.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
+        return weight.float() * scales
 
     def _stored(self, name: str) -> torch.Tensor:
         file = self._files[name]

@@ -17,6 +17,7 @@ class ModelSpec(Settings):
     revision: str | None = None
     quantize: Literal["nf4"] | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    attention: str | None = Field(None, min_length=1)  # Transformers' attn_implementation, which only changes rounding
     tokenizer: str | None = None
     chat_template: str | None = None  # Jinja text, or the model to take it from
     add_tokens: tuple[str, ...] = ()

@@ -8,24 +8,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.stage_paths import stages_named_in
 from raytune_ft.envs.episodes import describe
 from raytune_ft.models.devices import Device
-from raytune_ft.models.identity import adapter_config
-from raytune_ft.models.loading import empty_model, is_classifier, is_quantized
-from raytune_ft.models.lora import saved_modules, untouched_layers
-from raytune_ft.models.optimizers import ADAMW_BITS
-from raytune_ft.models.tokenizers import load_config, load_tokenizer
+from raytune_ft.models.loading import empty_model
+from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.arguments import build_arguments, require_packages
 from raytune_ft.training.data import prepared_rows, schedule_of
 from raytune_ft.training.held_out import check_held_out
 from raytune_ft.training.idle_settings import IdleSetting, idle_settings
-from raytune_ft.training.memory import memory_report, memory_warnings
+from raytune_ft.training.memory import MemoryEstimate
+from raytune_ft.training.model_checks import check_model
 from raytune_ft.training.schedule import Schedule
 from raytune_ft.training.stage import TrainingStage
 from raytune_ft.training.trackers import check_trackers
@@ -41,7 +38,7 @@ def check_training(
     if stage.episode_eval:
         describe(stage.episode_eval.env)
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
-    warnings = _check_model(stage, context, model)
+    warnings = check_model(stage, context, model)
     if awaited := stages_named_in([stage.data, stage.validation]):
         data = f"made by stage {', '.join(awaited)}, and checked when this stage starts"
         return {"data": data, "warnings": [*idle, *warnings, *tracker_warnings]}
@@ -52,13 +49,13 @@ def check_training(
     _check_arguments(stage, schedule, context)
     warnings += check_held_out(stage, prepared, schedule, tokenizer, context)
     report = prepared.report.to_json()
-    memory = memory_report(stage, schedule, model, context)
-    warnings += memory_warnings(stage, schedule, context, memory)
+    memory = MemoryEstimate(stage, schedule, prepared.train, model, context)
+    warnings += memory.warnings
     return report | {
         "steps": schedule.steps,
         "batch_size": schedule.batch_size,
         "micro_batch_size": schedule.micro_rows,
-        "memory": memory,
+        "memory": memory.report,
         "trained_prompts": prepared.trained_prompts.tobytes(),  # for checking the stages that follow
         "epochs": schedule.steps / schedule.steps_per_epoch,
         "warnings": [
@@ -99,39 +96,6 @@ def _idle_template(stage: TrainingStage, tokenizer: Any, rows: Any) -> Iterator[
         texts = (tokenizer.decode(row.get("input_ids") or row["prompt_ids"]).casefold() for row in rows)
         if not any(all(word in text for word in words) for text in texts):
             yield IdleSetting(("template",), "it lays out rows that have `question` and `options`, and no row has both")
-
-
-def _check_model(stage: TrainingStage, context: StageContext, model: Any) -> list[str]:
-    source, warnings = context.task.source, []
-    if is_classifier(source) and (
-        stage.generates or (not adapter_config(source) and load_config(source).num_labels != 1)
-    ):
-        raise InputError(f"'{source.path}' is a sequence classifier; only a `reward` stage trains one, with one label")
-    if stage.lora and is_quantized(source):
-        for name, module in saved_modules(model, stage.lora).items():
-            if module is not model.get_output_embeddings() and any(
-                type(one) is torch.nn.Linear for one in module.modules()
-            ):
-                raise InputError(f"lora.modules_to_save: {name} is quantised, so it can't be trained in full")
-    if stage.lora is None:
-        has_no_adapter = context.task.parent is None and adapter_config(source) is None
-        if has_no_adapter and is_quantized(source):
-            raise InputError(
-                "quantised weights can't be trained: give the stage `lora` settings, or use 16-bit weights"
-            )
-        if source.dtype == "float16":
-            raise InputError("float16 weights can't be trained: set model.dtype to auto or bfloat16, or use LoRA")
-        if source.dtype == "bfloat16" and (optim := stage.train.get("optim", "adamw_torch")) not in ADAMW_BITS:
-            warnings.append(f"{optim} rounds bf16 weights to the nearest, which loses small updates; use adamw_8bit")
-    elif untouched := untouched_layers(model, stage.lora):
-        warnings.append(f"LoRA's targets miss these kinds of layer, which won't learn: {', '.join(untouched)}")
-    wants_16_bits = stage.train.get("bf16") or stage.train.get("fp16") or source.dtype in ("bfloat16", "float16")
-    if context.device == "cpu" and wants_16_bits:
-        warnings.append("this machine has no GPU, and most CPUs are many times slower in 16 bits than in float32")
-    sees_gpu = context.device == "cuda" and torch.cuda.is_available()
-    if sees_gpu and stage.train.get("bf16") and Device("cuda").compute_dtype != torch.bfloat16:
-        raise InputError("train.bf16 is set, but this GPU has no bf16; leave it out, and fp16 is chosen")
-    return warnings
 
 
 def _check_arguments(stage: TrainingStage, schedule: Schedule, context: StageContext) -> None:

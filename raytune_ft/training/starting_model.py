@@ -3,22 +3,22 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from raytune_ft.core.files import read_json
 from raytune_ft.models.devices import Device
 from raytune_ft.models.identity import ADAPTER_CONFIG, adapter_base, adapter_config
 from raytune_ft.models.loading import empty_model, load_base, load_classifier, load_model
-from raytune_ft.models.lora import add_adapter, is_same_adapter
+from raytune_ft.models.lora import add_adapter, add_adapter_like, is_same_adapter
 from raytune_ft.models.new_tokens import missing_tokens, trained_token_ids
 from raytune_ft.models.turns import answer_end_ids
 from raytune_ft.stage.base import StageTask
+from raytune_ft.stage.folder import MANIFEST
 from raytune_ft.stage.model_settings import ModelSpec
+from raytune_ft.training.checkpoints import step_of
 from raytune_ft.training.merged_start import merged_start
 from raytune_ft.training.sharding import loading_place
 from raytune_ft.training.stage import TrainingStage
-
-_TOKENS = "trainable_token_indices"
 
 
 def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> tuple[Any, ModelSpec]:
@@ -31,8 +31,9 @@ def starting_model(stage: TrainingStage, task: StageTask, tokenizer: Any, device
 
 def _loaded(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Device) -> tuple[Any, ModelSpec]:
     base, place = task.start, loading_place(stage, task, device)
-    tokens = _trained_tokens(task, tokenizer)
-    saved = adapter_config(task.start)
+    saved, begun = adapter_config(task.start), _newest_checkpoint(task)
+    has_tokens = begun is None or (adapter_config(base.at(begun)) or {}).get("trainable_token_indices")
+    tokens = trained_token_ids(task.source, tokenizer) if has_tokens else []
     if saved and stage.lora and stage.generates and is_same_adapter(saved, stage.lora, empty_model(task.start), tokens):
         model, base = load_model(task.start, device, trainable=True, place=place), adapter_base(task.start) or base
         model.peft_config["default"].base_model_name_or_path = base.path  # it may be another node's path
@@ -41,7 +42,7 @@ def _loaded(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Devic
         base = merged_start(stage, task, tokenizer, device)
     if stage.lora:
         model = (load_base if stage.generates else load_classifier)(base, device, place=place)
-        return add_adapter(model, stage.lora, tokens), base
+        return add_adapter_like(model, begun) if begun else add_adapter(model, stage.lora, tokens), base
     base = base.model_copy(update={"quantize": None})
     model = (load_model if stage.generates else load_classifier)(base, device, trainable=True, place=place)
     if stage.freeze_embeddings:
@@ -49,12 +50,11 @@ def _loaded(stage: TrainingStage, task: StageTask, tokenizer: Any, device: Devic
     return model, base
 
 
-def _trained_tokens(task: StageTask, tokenizer: Any) -> list[int]:
-    """A stage that has begun without any goes on so, or its checkpoint would not fit."""
-    begun = (read_json(file) for file in task.folder.checkpoints.glob(f"checkpoint-*/{ADAPTER_CONFIG}"))
-    if task.source.chat_template and not task.source.add_tokens and not next(begun, {_TOKENS: True}).get(_TOKENS):
-        return []
-    return trained_token_ids(task.source, tokenizer)
+def _newest_checkpoint(task: StageTask) -> Path | None:
+    """Of an adapter. A stage goes on with the layers that it began with, though today's defaults may cover others."""
+    stages = filter(None, (task.folder, task.continues))
+    sealed = (file.parent for stage in stages for file in stage.checkpoints.glob(f"checkpoint-*/{MANIFEST}"))
+    return max((folder for folder in sealed if (folder / ADAPTER_CONFIG).is_file()), key=step_of, default=None)
 
 
 @contextmanager
