@@ -10,6 +10,7 @@ from transformers import PrinterCallback, set_seed
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
 from raytune_ft.models.devices import Device
+from raytune_ft.models.loading import trains_towers
 from raytune_ft.models.optimizers import round_bf16_stochastically
 from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.speed.accelerate import accelerate
@@ -56,6 +57,8 @@ def fit(stage: TrainingStage, context: StageContext) -> StageResult:
         arguments.model_init_kwargs = {"revision": base.revision, "trust_remote_code": base.trust_remote_code}
     if stage.lora and base.folder and context.rank == 0:
         _mark_in_another_run(base.folder, task.folder)
+    if trains_towers(model):
+        arguments.ddp_find_unused_parameters = True
     parts = TrainerParts(model, tokenizer, arguments, prepared, schedule, context)
     with adapters_kept_exact(model):
         trainer = stage.trainer(parts)
