@@ -36,6 +36,7 @@ class CachedAttention:
         window: int | None,
         scale: float | None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`query` is [tokens, heads, size], and `states` is each token's keys and then its values, as one row.
 
@@ -44,7 +45,7 @@ class CachedAttention:
         store = self._cache.store(self._layer, self._slots, states)
         self._layer += 1
         query = query.view(query.shape[0], key_heads, -1, query.shape[2])
-        outputs = [call.attend(query, store, window, scale, softcap) for call in self._calls]
+        outputs = [call.attend(query, store, window, scale, softcap, sinks) for call in self._calls]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._places)
 
 
@@ -60,7 +61,13 @@ class _Call:
         self._masks: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
 
     def attend(
-        self, query: Tensor, store: Tensor, window: int | None, scale: float | None, softcap: float | None
+        self,
+        query: Tensor,
+        store: Tensor,
+        window: int | None,
+        scale: float | None,
+        softcap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         blocks, height, width = self._distances.shape
         _, key_heads, group, size = query.shape
@@ -70,11 +77,15 @@ class _Call:
         states = store.index_select(0, self._slots).tensor_split([key_heads * size], 1)
         key, value = (part.view(blocks, width, key_heads, -1).transpose(1, 2) for part in states)
         mask = self._mask(window, group, query.dtype)
-        if softcap is None:
+        if softcap is None and sinks is None:
             output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
         else:
-            scores = torch.tanh(query @ key.transpose(2, 3) * ((scale or size**-0.5) / softcap)) * softcap
-            output = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+            scores = query @ key.transpose(2, 3) * (scale or size**-0.5)
+            scores = (scores if softcap is None else torch.tanh(scores / softcap) * softcap) + mask
+            if sinks is not None:  # each head's is one more score, without a value
+                sinks = sinks.view(key_heads, 1, group).expand(blocks, -1, height, -1)
+                scores = torch.cat([scores, sinks.flatten(2)[..., None]], -1)
+            output = scores.softmax(-1, dtype=torch.float32)[..., :width].to(value.dtype) @ value
         return output.view(blocks, key_heads, height, group, -1).transpose(1, 2).reshape(blocks * height, -1)
 
     def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
@@ -96,13 +107,13 @@ def _attention(
     """From [1, heads, tokens, size] to [1, tokens, heads, size], as Transformers has it."""
     if isinstance(attention_mask, Tensor):
         raise NotImplementedError("its attention makes a mask of its own")
-    if extra.get("s_aux") is not None or extra.get("position_bias") is not None:
-        raise NotImplementedError("its attention has sinks or a position bias")
+    if extra.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a position bias")
     # Under autocast, rotated queries and keys come in fp32 beside values in half precision.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
     states = torch.cat([key.flatten(1), value.flatten(1)], 1)
-    attend = extra["cached_attention"]
-    output = attend(query, states, key.shape[1], attention_mask, extra.get("scaling"), extra.get("softcap"))
+    how = [extra.get(name) for name in ("scaling", "softcap", "s_aux")]
+    output = extra["cached_attention"](query, states, key.shape[1], attention_mask, *how)
     return output.view(1, *query.shape[:2], -1), None
 
 

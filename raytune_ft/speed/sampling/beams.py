@@ -31,7 +31,7 @@ def beam_search(
     found: dict[Hashable, list[Answer]] = {}
     best: list[Answer] = []
     while beams:
-        scores = next_logits([beam.ids for beam in beams]).log_softmax(-1).cpu().double()
+        scores = next_logits([beam.ids for beam in beams]).log_softmax(-1).cpu()
         if scores.isnan().any():
             raise not_a_number()
         scores += scores.new_tensor([beam.log_probability for beam in beams])[:, None]

@@ -22,8 +22,8 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 class TreeModel:
-    def __init__(self, model: Any) -> None:
-        self.model = causal_lm(model)
+    def __init__(self, model: Any, own_layers: bool = False) -> None:
+        self.model, self.own_layers = causal_lm(model), own_layers
         self.device: torch.device = self.model.device
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
         self.costs = costs_of(self.device)
@@ -97,7 +97,7 @@ class TreeModel:
         return logits[: len(keep)].to(torch.float32).contiguous()
 
     def _prepare_decoder(self, tokens: int) -> None:
-        if not self.cache.computed.any() and llama.serves(self.model):
+        if not (self.own_layers or self.cache.computed.any()) and llama.serves(self.model):
             self._decoder = llama.Decoder(self.model, self._halves)
         self._small_passes += tokens <= half_weights.FEW_TOKENS
         due = self._decoder and not self._halves and self._small_passes == half_weights.PAYS_AFTER_PASSES

@@ -1,8 +1,11 @@
 """The sampler: completions for token ids, by the fast path where it is exact and by `generate` elsewhere."""
 
+import logging
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -10,16 +13,19 @@ import torch
 
 from raytune_ft.core.errors import InputError
 from raytune_ft.speed import checks
-from raytune_ft.speed.sampling import plain
+from raytune_ft.speed.sampling import llama, plain
 from raytune_ft.speed.sampling.beams import Answer, beam_search
 from raytune_ft.speed.sampling.cache import ROOT
 from raytune_ft.speed.sampling.choice import SharedNoise
 from raytune_ft.speed.sampling.decoding import Decoding
 from raytune_ft.speed.sampling.forward import TreeModel
 from raytune_ft.speed.sampling.options import Options
+from raytune_ft.speed.sampling.prefill import shared_prefill
 from raytune_ft.speed.sampling.requests import Request, check_prompt
 from raytune_ft.speed.sampling.speculative import Drafter
 from raytune_ft.speed.sampling.switches import evaluating
+
+logger = logging.getLogger(__name__)
 
 _BATCH_ROWS = 64
 _BATCH_CACHE_BYTES = 2**30
@@ -40,15 +46,23 @@ class Generator:
     ) -> None:
         self._context = context or sys.maxsize
         self.model, self.eos_token_ids, self.pad_token_id = model, list(eos_token_ids), pad_token_id
-        self.reason = _fallback_reason(model) if fast else "the fast path is turned off"
+        self.tree, self._fast = TreeModel(model), fast
+        self.reason = _fallback_reason(model, self.tree) if fast else "the fast path is turned off"
         self.enabled = self.reason is None
-        self.tree = TreeModel(model)
         self._room = _cache_tokens(model)
         self._decoding = Decoding(self.tree, _BATCH_ROWS, self._room)
         self._plain: list[Request] = []
         self._too_long: list[Request] = []
         self._modules = list(model.modules())
         self._weights: list[object] = []
+
+    @cached_property
+    def shares_prompts(self) -> bool:
+        """Whether, where `generate` is used, the copies of a prompt are run once."""
+        if self._fast and (reason := plain.prefill_obstacle(self.model, self.pad_token_id)):
+            logger.warning("Running each copy of a prompt: %s.", reason)
+            return False
+        return self._fast
 
     def weights_changed(self) -> None:
         """Drops, and frees, all that was computed from the weights. The drafter keeps its earlier answers.
@@ -195,7 +209,9 @@ class Generator:
         steps = sys.maxsize if to_the_end else max(_PLAIN_STEP_TOKENS, min(len(request.ids) for request in batch))
         # `generate` goes on feeding a row that has ended, which must not pass the last position either.
         room = self._context - max(len(request.prompt) + len(request.ids) for request in batch)
-        plain.advance(self.model, batch, self.pad_token_id, min(steps, room))
+        has_copies = len({tuple(request.prompt + request.ids) for request in batch}) < len(batch)
+        with shared_prefill(self.model) if has_copies and self.shares_prompts else nullcontext():
+            plain.advance(self.model, batch, self.pad_token_id, min(steps, room))
         self._plain = [request for request in self._plain if not request.done]
         return batch
 
@@ -234,20 +250,27 @@ def _fingerprint(modules: list[Any], device: torch.device) -> list[object]:
     return [weights, adapters, torch.is_autocast_enabled(device.type)]
 
 
-def _fallback_reason(model: Any) -> str | None:
-    """The reason to leave `model` to `generate`, if there is one."""
+def _fallback_reason(model: Any, tree: TreeModel) -> str | None:
+    """The reason to leave `model` to `generate`, if there is one. If our decoder alone fails, `tree` does without."""
     if reason := checks.model_obstacle(model):
         return reason
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "the model is spread over several devices"
+    reason = _failure(model, own_layers=False)
+    if reason and llama.serves(tree.model) and not _failure(model, own_layers=True):
+        logger.warning("Sampling on the model's own layers: our decoder failed its check (%s).", reason)
+        tree.own_layers, reason = True, None
+    return reason and f"the sampler failed its check on this model ({reason})"
+
+
+def _failure(model: Any, own_layers: bool) -> str | None:
     try:
         with checks.undisturbed(model):
-            reason = _self_check(TreeModel(model))
+            return _self_check(TreeModel(model, own_layers))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that needs what the tree doesn't give can fail in any way
-        reason = f"{type(error).__name__}: {error}"
-    return reason and f"the sampler failed its check on this model ({reason})"
+        return f"{type(error).__name__}: {error}"
 
 
 def _self_check(tree: TreeModel) -> str | None:

@@ -9,8 +9,9 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.speed.checks import causal_lm
 from raytune_ft.speed.sampling.generator import Generator
 from raytune_ft.speed.sampling.options import Options
+from raytune_ft.speed.sampling.prefill import shared_prefill
 
-_GENERATOR = "raytune_ft_generator"
+_GENERATOR, _REASON = "raytune_ft_generator", "raytune_ft_sampler_reason"
 _SERVED = {"max_new_tokens", "do_sample", "temperature", "top_p", "top_k", "min_p", "eos_token_id"}
 _WITHOUT_EFFECT = {
     "bos_token_id",
@@ -26,17 +27,23 @@ _WITHOUT_EFFECT = {
 
 
 def install(trainer: Any) -> str | None:
-    """Returns None, or the reason why the trainer was left as it is.
+    """Returns None, or the reason why `generate` does the sampling.
 
     From the same random state the trainer gets the same completions as before, and the same state after them.
     """
-    if trainer._generate_single_turn.__module__ == __name__:
-        return None
-    if reason := _why_not_this_trainer(trainer) or _why_not_these_settings(_settings(trainer)):
-        return reason
+    if not hasattr(trainer, _REASON):
+        setattr(trainer, _REASON, _why_not_this_trainer(trainer) or _install(trainer))
+    return getattr(trainer, _REASON)
+
+
+def _install(trainer: Any) -> str | None:
     generator = Generator(trainer.model, [], trainer.generation_config.pad_token_id)
-    if not generator.enabled:
-        return generator.reason
+    setattr(trainer, _GENERATOR, generator)
+    if reason := _why_not_these_settings(_settings(trainer)) or generator.reason:
+        if not generator.shares_prompts:
+            return reason
+        trainer._generate_single_turn = shared_prefill(trainer.model)(trainer._generate_single_turn)
+        return f"{reason}; a group's prompt is still run once"
 
     def generate_single_turn(prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
         settings = _settings(trainer)  # a callback may have changed them
@@ -46,7 +53,6 @@ def install(trainer: Any) -> str | None:
         completions = generator.generate_batch(prompt_ids, _options(settings))
         return (completions, None, None) if isinstance(trainer, GRPOTrainer) else completions
 
-    setattr(trainer, _GENERATOR, generator)
     if getattr(trainer, "rollout_func", None):  # it asks for one turn after another, and they share their prefixes
         trainer._generate_single_turn = generate_single_turn
         trainer.rollout_func = _then_forgetting(trainer.rollout_func, generator)

@@ -234,7 +234,6 @@ def mixing_neighbours():
             "layers",
         ),
         (lambda: lively("bloom"), "attention interface"),
-        (lambda: lively("gpt_oss", num_local_experts=2, num_experts_per_tok=1, head_dim=16), "sinks"),
         (mixing_neighbours, "differ from the plain"),
     ],
 )
@@ -244,6 +243,13 @@ def test_a_model_that_cannot_be_served_goes_to_generate_with_a_reason(make, reas
     assert not generator.enabled
     assert reason in generator.reason
     assert generator.generate(prompts, 4) == reference(model, prompts, 4)
+
+
+def test_where_our_decoder_fails_its_check_the_models_own_layers_serve(caplog):
+    model, prompts = lively(), related_prompts()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: 2 * out)
+    assert fast(model).generate(prompts, 4) == reference(model, prompts, 4)
+    assert "own layers" in caplog.text
 
 
 def test_a_batch_wide_enough_to_stretch_the_position_encoding_goes_to_generate():

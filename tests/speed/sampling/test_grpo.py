@@ -5,6 +5,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from raytune_ft.core.errors import RunError
 from raytune_ft.speed.sampling.grpo import install
+from tests.families import family_model
+from tests.speed.families import count_tokens
 from tests.speed.sampling.models import lively, with_lora
 from tests.tiny import tiny_tokenizer
 
@@ -66,10 +68,24 @@ def test_training_is_the_same_with_the_sampler_as_without(tmp_path, lora, settin
         ({"generation_kwargs": {"eos_token_id": 9}}, "end tokens"),
     ],
 )
-def test_settings_that_need_generate_leave_the_trainer_alone(tmp_path, settings, reason):
+def test_settings_that_need_generate_are_named(tmp_path, settings, reason):
     trainer, _ = make_trainer(tmp_path, **settings)
     assert reason in install(trainer)
-    assert "_generate_single_turn" not in vars(trainer)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("lfm2", {}), ("llama3", {"repetition_penalty": 1.5})])
+def test_where_generate_samples_a_groups_prompt_is_run_once(tmp_path, family, settings):
+    trainer, _ = make_trainer(tmp_path, family_model(family), **settings)
+    passes = count_tokens(trainer.model)
+
+    def sample():
+        passes.clear()
+        torch.manual_seed(0)
+        return trainer._generate_single_turn([[7, 8, 9]] * 4 + [[10, 11]] * 4, None, {}, 4)[0], passes[0][0]
+
+    expected, _ = sample()
+    assert "run once" in install(trainer)
+    assert sample() == sample() == (expected, 2 * 3)
 
 
 def test_a_setting_that_trl_inherits_from_the_model_counts_too(tmp_path):
