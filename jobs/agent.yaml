@@ -19,7 +19,7 @@ stages:
     rewards:
       correct: exact_answer
     train:
-      max_steps: 12
+      max_steps: 20
       batch_size: 16 # conversations, so two questions
       num_generations: 8
       temperature: 0.8
