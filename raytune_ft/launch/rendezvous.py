@@ -16,7 +16,9 @@ from raytune_ft.launch.ray_compat import join_process_group
 _stores: list[dist.TCPStore] = []  # it serves for as long as it is held
 
 
-def torch_config(backend: str | None, timeout: int | None) -> TorchConfig:
+def torch_config(backend: str | None, timeout: int | None, *, shards_on_gpus: bool = False) -> TorchConfig:
+    if shards_on_gpus and backend in (None, "nccl"):
+        backend = "cuda:nccl,cpu:gloo"  # NCCL can't reduce the gradients that FSDP's cpu_offload keeps in main memory
     return _Config(backend=backend, timeout_s=timeout or _Config.timeout_s)
 
 

@@ -14,13 +14,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from raytune_ft.config.job import Job
+from raytune_ft.core.credentials import is_loopback
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.isolation import NO_TELEMETRY, contents_kept
 from raytune_ft.core.masking import MaskingStream
 from raytune_ft.core.signals import handlers_kept
 from raytune_ft.launch.variables import needed_variables, spelled_out_secrets
+from raytune_ft.stage.base import Stage
+from raytune_ft.training.stage import TrainingStage
 
 _FOR_EVERY_PROCESS = NO_TELEMETRY | {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -39,7 +43,6 @@ _FOR_A_PRIVATE_RAY = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",  # only a dashboard reads it
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
 _LONGEST_SCRATCH_PARENT = 20  # Ray's socket paths must fit in 107 bytes
 _STARTS = 3
@@ -67,6 +70,8 @@ class Runtime:
             os.environ.update(_for_every_process())
             if self.is_private:
                 os.environ.update(_FOR_A_PRIVATE_RAY, RAY_AUTH_TOKEN=_token, RAY_USAGE_STATS_ENABLED="0")
+                if not any(_has_remote_vllm(stage) for job in self._jobs for stage in job.stages.values()):
+                    os.environ["NCCL_SOCKET_IFNAME"] = _LOOPBACK
                 stack.callback(self._end_host)
                 self._start_host()
             elif not self.is_the_callers:
@@ -138,6 +143,14 @@ class Runtime:
 
 def _for_every_process() -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in _FOR_EVERY_PROCESS.items()}
+
+
+def _has_remote_vllm(stage: Stage) -> bool:
+    """The weights go to a vLLM server over NCCL. TRL's default host, 0.0.0.0, is this machine."""
+    if not isinstance(stage, TrainingStage) or not stage.train.get("use_vllm"):
+        return False
+    url = stage.train.get("vllm_server_base_url", f"http://{stage.train.get('vllm_server_host', 'localhost')}")
+    return stage.train.get("vllm_mode") == "server" and not is_loopback(url) and urlsplit(url).hostname != "0.0.0.0"
 
 
 def _reload_settings() -> None:

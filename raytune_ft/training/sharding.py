@@ -1,13 +1,28 @@
 """What FSDP needs around the Trainer: the model is sharded before anything runs it, so it never has to fit one GPU."""
 
+import re
 from typing import Any
 
 import torch
+from bitsandbytes.nn import Linear4bit
 
+from raytune_ft.core.errors import InputError
 from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import is_quantized
-from raytune_ft.stage.base import StageTask
+from raytune_ft.stage.base import StageContext, StageTask
 from raytune_ft.training.stage import TrainingStage
+
+_OF_BITSANDBYTES = re.compile("bnb|^paged_|^lion|^ademamix|^adamw_8bit")  # values of `optim`
+
+
+def check_sharding(stage: TrainingStage, context: StageContext) -> None:
+    """bitsandbytes' kernels know nothing of shards, and a checkpoint would hold rank 0's part of their state alone."""
+    is_ignored = context.will_run and context.device == "cpu"  # Accelerate trains with DDP there
+    if stage.train.get("fsdp") and not is_ignored and _OF_BITSANDBYTES.search(optim := stage.train.get("optim", "")):
+        raise InputError(
+            f"train.optim: {optim} can't update the sharded weights of train.fsdp. Leave it out: FSDP divides AdamW's "
+            "state among the workers, and `fsdp_config: {cpu_offload: true}` moves it to main memory"
+        )
 
 
 def loading_place(stage: TrainingStage, task: StageTask, device: Device) -> torch.device:
@@ -21,6 +36,12 @@ def shard(trainer: Any) -> None:
     if trainer.is_fsdp_enabled:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
+        for layer in trainer.model.modules():
+            if isinstance(layer, Linear4bit):
+                # Accelerate leaves bitsandbytes' own class whole on every worker. Plain bytes are sharded and never
+                # cast, and the layer puts them together with its scales again in each pass.
+                layer.quant_state = layer.weight.quant_state
+                layer.weight = torch.nn.Parameter(layer.weight.data, requires_grad=False)
         trainer.accelerator.prepare(trainer.model)
         register_fsdp_forward_method(trainer.model, "generate")
 
