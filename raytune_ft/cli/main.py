@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from raytune_ft.cli import export, jobs, models, play, predict, project, report, rewards, serving, submit
+from raytune_ft.cli import export, jobs, models, play, predict, project, report, rewards, selftest, serving, submit
 from raytune_ft.cli.output import err, say
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted, RunError
@@ -65,6 +65,7 @@ app.command()(play.play)
 app.command()(export.export)
 app.command()(project.clean)
 app.command()(project.doctor)
+app.command()(selftest.selftest)
 app.command()(project.schema)
 app.add_typer(rewards.app, name="rewards")
 

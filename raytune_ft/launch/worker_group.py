@@ -22,13 +22,14 @@ class ProcessGroup:
     workers: int
     backend: str | None = None
     timeout: int | None = None
+    shards: bool = False
 
     @classmethod
     def of(cls, attempt: Attempt) -> "ProcessGroup":
         train = attempt.settings.get("train")  # a user's own stage may have none, or mean something else by it
         if attempt.task.workers == 1 or not isinstance(train, dict):
             return cls(attempt.task.workers)
-        return cls(attempt.task.workers, train.get("ddp_backend"), train.get("ddp_timeout"))
+        return cls(attempt.task.workers, train.get("ddp_backend"), train.get("ddp_timeout"), bool(train.get("fsdp")))
 
 
 class WorkerGroup:
@@ -93,4 +94,5 @@ class WorkerGroup:
 
         from raytune_ft.launch.rendezvous import torch_config
 
-        return TorchTrainer(loop, torch_config=torch_config(group.backend, group.timeout), **options)
+        config = torch_config(group.backend, group.timeout, shards_on_gpus=group.shards and bool(placement.gpus))
+        return TorchTrainer(loop, torch_config=config, **options)
