@@ -17,7 +17,7 @@ EXTRAS: dict[str, tuple[str, tuple[str, ...]]] = {
     "benchmarks": ("lm_eval", ("lm-eval>=0.4.13,<0.5",)),
     "mcp": ("mcp", ("mcp>=1.30,<2",)),
     "liger": ("liger_kernel", ("liger-kernel>=0.8.2",)),
-    "vllm": ("vllm", ("vllm>=0.23,<0.36",)),
+    "vllm": ("vllm", ("vllm>=0.30,<0.31",)),
 }
 
 
