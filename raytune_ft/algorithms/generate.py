@@ -4,7 +4,6 @@ from typing import Any
 
 from raytune_ft.generation.settings import GenerateSettings
 from raytune_ft.stage.base import StageContext
-from raytune_ft.stage.records import StageResult
 
 
 class GenerateStage(GenerateSettings):
@@ -13,7 +12,7 @@ class GenerateStage(GenerateSettings):
 
         return Generation(self, context, is_check=True).check()
 
-    def run(self, context: StageContext) -> StageResult:
+    def run(self, context: StageContext) -> dict[str, Any]:
         from raytune_ft.generation.work import Generation
 
         return Generation(self, context).run()

@@ -55,7 +55,7 @@ class Generation:
             "warnings": [f"{number:,} row(s) dropped: {reason}" for reason, number in self._dropped.items()],
         }
 
-    def run(self) -> StageResult:
+    def run(self) -> dict[str, Any]:
         """Every rank calls it. Rank 0 alone keeps the answers, and scores them."""
         stage, task = self._stage, self._task
         if task.data_fingerprints and task.data_fingerprints != stage.data_fingerprints():
@@ -67,13 +67,14 @@ class Generation:
         missing = ranks.on_first(lambda: [name for name in wanted if log and name not in log.answers])
         self._answer([wanted[name] for name in missing], len(wanted), log)
         if log is None:
-            return StageResult()
+            return {}
         selection = self._selection(groups, log)
         rows_file(task.folder, "sft").parent.mkdir(exist_ok=True)
         for kind, rows in selection.rows.items():
             lines = "".join(json.dumps(row) + "\n" for row in rows)
             write_atomically(rows_file(task.folder, kind), lines)
-        return self._result(selection, len(wanted), reused=len(wanted) - len(missing))
+        files = {f"{kind}_rows": rows_file(task.folder, kind) for kind, rows in selection.rows.items() if rows}
+        return {**self._result(selection, len(wanted), reused=len(wanted) - len(missing)), **files}
 
     def _make_answerer(self, is_check: bool) -> ModelAnswerer | ServerAnswerer:
         stage = self._stage

@@ -118,8 +118,9 @@ class MemoryEstimate:
     @cached_property
     def _training(self) -> Training:
         stage, schedule, task = self.stage, self.schedule, self.context.task
-        is_recurrent = any(isinstance(module, torch.nn.Conv1d) for module in self.model.modules())
-        is_fast = task.fast and not is_recurrent and not any(map(stage.train.get, _PLAIN_PATH))
+        is_fast = task.fast and not any(map(stage.train.get, _PLAIN_PATH))
+        is_recurrent = any(isinstance(module, torch.nn.Conv1d) for module in self.model.modules())  # on padded rows
+        shares = is_fast and not is_recurrent and task.source.attention in (None, "sdpa", "eager")
         sampled = schedule.round.rows * schedule.round.answers // task.workers
         return Training(
             device=self.context.device,
@@ -131,16 +132,16 @@ class MemoryEstimate:
             optimizer_bits=8 if "8bit" in stage.train.get("optim", "") else 32,
             has_reference=stage.has_reference,
             checkpointing=uses_activation_checkpointing(stage, Device(self.context.device)),
-            micro_tokens=self._tokens(schedule.micro_rows, is_fast),
-            sampled_tokens=sampled and self._tokens(sampled, is_fast),
+            micro_tokens=self._tokens(schedule.micro_rows, shares),
+            sampled_tokens=sampled and self._tokens(sampled, shares),
             fused=is_fast,
         )
 
-    def _tokens(self, count: int, is_fast: bool) -> int:
+    def _tokens(self, count: int, shares: bool) -> int:
         """The most that `count` rows run together. The fast path runs no padding, and a shared start once."""
         stage, schedule = self.stage, self.schedule
         has_own_prompts = getattr(stage, "own_states", None) or getattr(stage, "whole_episodes", None)
-        if not is_fast or has_own_prompts or stage.data_kind == "mcq":
+        if not shares or has_own_prompts or stage.data_kind == "mcq":
             return count * schedule.longest
         size = -(-count // max(1, schedule.round.answers))
         batches = schedule.rows[: len(schedule.rows) // size * size].reshape(-1, size)
