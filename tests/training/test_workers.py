@@ -22,6 +22,7 @@ from raytune_ft.stage.base import StageContext
 from tests.algorithms.recipes import ROWS, job_of
 from tests.algorithms.test_generate import drafts, samples
 from tests.cluster import free_port
+from tests.families import FAMILIES, save_family
 from tests.jobs import logged, run_here, write_job
 from tests.rl.test_playing import OWN_STATES, PLUGINS, WHOLE_EPISODES
 
@@ -61,6 +62,7 @@ RESUMED = {kind: (kind, {"rows": 6, "lora": {"r": 4, "dropout": 0.1}}) for kind 
     "grpo-own-states": ("grpo", OWN_STATES),
     "grpo-whole-episodes": ("grpo", WHOLE_EPISODES | {"validation": None}),
 }
+OF_FAMILIES = {name: (name, {}) for name in FAMILIES} | {"gemma3-every-weight": ("gemma3", {"lora": None})}
 
 
 def grpo_job(folder, model, **settings):
@@ -136,6 +138,11 @@ def jobs(tmp_path_factory, tiny_llama):
         add("sharded", name, kind, settings, ("two", 2, FSDP), ("two", None, FSDP))
     for name in ("grpo", "grpo-whole-episodes"):
         add("sharded", name, *RESUMED[name], ("two", None, FSDP))
+    for case, (name, settings) in OF_FAMILIES.items():
+        (folder := root / f"family-{case}").mkdir()
+        model = str(save_family(folder / "model", name))
+        jobs["family", case] = job_of(folder, model, "sft", validation=None, train={"max_steps": 2}, **settings)
+        runs.append((jobs["family", case], "two", None))
     (root / "generate").mkdir()
     jobs["generate"] = write_job(root / "generate", tiny_llama, {"it": drafts(root / "generate")})
     runs.append((jobs["generate"], "two", None))
@@ -170,6 +177,12 @@ def test_two_workers_make_the_same_updates_as_one(jobs, name):
     assert two.result()["key"] == one.result()["key"]
     assert two.result()["fast_path"]
     assert_same_training(two, one, atol=1e-6)
+
+
+@pytest.mark.parametrize("case", OF_FAMILIES)
+def test_a_family_gets_past_its_first_step(jobs, case):
+    """At the second, DDP finds any weight that got no gradient, as in a vision tower."""
+    assert [norm > 0 for norm in logged(folder_of(jobs["family", case], "two"), "grad_norm")] == [True, True]
 
 
 def test_two_workers_generate_the_same_answers_as_one(jobs):
