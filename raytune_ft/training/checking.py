@@ -24,8 +24,10 @@ from raytune_ft.training.idle_settings import IdleSetting, idle_settings
 from raytune_ft.training.memory import MemoryEstimate
 from raytune_ft.training.model_checks import check_model
 from raytune_ft.training.schedule import Schedule
+from raytune_ft.training.sharding import check_sharding
 from raytune_ft.training.stage import TrainingStage
 from raytune_ft.training.trackers import check_trackers
+from raytune_ft.training.vllm import check_vllm, check_vllm_length
 
 
 def check_training(
@@ -39,6 +41,8 @@ def check_training(
         describe(stage.episode_eval.env)
     tokenizer, model = load_tokenizer(task.source), empty_model(task.source)
     warnings = check_model(stage, context, model)
+    check_sharding(stage, context)
+    check_vllm(stage, context, model, tokenizer)
     if awaited := stages_named_in([stage.data, stage.validation]):
         data = f"made by stage {', '.join(awaited)}, and checked when this stage starts"
         return {"data": data, "warnings": [*idle, *warnings, *tracker_warnings]}
@@ -47,6 +51,7 @@ def check_training(
     idle += _refuse_idle(_idle_template(stage, tokenizer, prepared.train), context)
     schedule = schedule_of(stage, prepared, tokenizer, context)
     _check_arguments(stage, schedule, context)
+    check_vllm_length(stage, schedule)
     warnings += check_held_out(stage, prepared, schedule, tokenizer, context)
     report = prepared.report.to_json()
     memory = MemoryEstimate(stage, schedule, prepared.train, model, context)
