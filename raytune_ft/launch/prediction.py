@@ -2,9 +2,9 @@
 
 import os
 import pickle
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from raytune_ft.config.document import parse_arguments
 from raytune_ft.config.job import Resources
 from raytune_ft.core.errors import InputError, RunError, first_line
 from raytune_ft.core.files import cache_folder
+from raytune_ft.data.prompt_rows import PromptRow
 from raytune_ft.data.sources import Source
 from raytune_ft.launch.runtime import Runtime
 from raytune_ft.launch.variables import needs_hub_token, set_among
@@ -101,9 +102,7 @@ def _batches_of(predictor: Predictor, source: Source, skip: int) -> Any:
             return None
 
         def get_read_tasks(self, *_: Any, **__: Any) -> list[ReadTask]:
-            return [
-                ReadTask(lambda: map(_block, predictor.batches(source, skip)), BlockMetadata(None, None, None, None))
-            ]
+            return [ReadTask(lambda: map(_block, predictor.batches(source, skip)), BlockMetadata(None, None, None))]
 
     return Batches()
 
@@ -112,18 +111,22 @@ class _Worker:
     """Our own errors travel as values, so that the user gets their message and not Ray's traceback."""
 
     def __init__(self, predictor: Predictor, key: list[Any]) -> None:
-        self._stack, self._failure = ExitStack(), None
+        self._predictor, self._key, self._stack = predictor, key, ExitStack()
+
+    def __call__(self, blocks: pa.Table) -> pa.Table:
         try:
-            if predictor.key() != key:
+            batches = map(pickle.loads, blocks["pickled"].to_pylist())
+            return pa.concat_tables([_block(self._answer(batch)) for batch in batches])
+        except (InputError, RunError) as error:
+            return _block(error)
+
+    @cached_property
+    def _answer(self) -> Callable[[list[PromptRow]], Answers]:
+        """Loaded by the first call, since autocast holds for one thread, and Ray Data makes all calls in its own."""
+        try:
+            if self._predictor.key() != self._key:
                 raise InputError("it is not the same as the driver's")
-            self._answer = self._stack.enter_context(predictor.loaded())
+            return self._stack.enter_context(self._predictor.loaded())
         except InputError as error:
             shared = "Every node must see the model: give a hub name, a URI, or a folder that they all mount"
-            self._failure = InputError(f"a worker can't load {predictor.model}: {error}. {shared}")
-
-    def __call__(self, blocks: pa.Table) -> Iterator[pa.Table]:
-        for batch in blocks["pickled"].to_pylist():
-            try:
-                yield _block(self._failure or self._answer(pickle.loads(batch)))
-            except (InputError, RunError) as error:
-                yield _block(error)
+            raise InputError(f"a worker can't load {self._predictor.model}: {error}. {shared}") from None
