@@ -53,7 +53,9 @@ class StageEval(EnvEval):
 
     @property
     def of_episodes(self) -> EnvEval | None:
-        return self.env and EnvEval.model_construct(**{name: getattr(self, name) for name in EnvEval.model_fields})
+        if self.env is None:
+            return None
+        return EnvEval.model_construct(**{name: getattr(self, name) for name in EnvEval.model_fields})
 
     def fingerprint(self) -> str:
         episodes = self.of_episodes and self.of_episodes.fingerprint()

@@ -87,7 +87,7 @@ class Export:
             if settings.gguf:
                 places["gguf"] = self._write_gguf(folder, tokenizer)
                 places |= self._write_modelfile(folder, places["gguf"], tokenizer, generation)
-            report = self._verdict(folder, places, found) | {"prompts": prompts_are}
+            report: dict[str, Any] = self._verdict(folder, places, found) | {"prompts": prompts_are}
             scores = self._score(folder, places)
             report["metrics"] |= {f"eval.rewards.{name}": each.b for name, each in scores.items() if each.b is not None}
             write_json(folder / "verification.json", report)

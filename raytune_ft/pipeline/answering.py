@@ -63,7 +63,7 @@ def answerer(
     origin = read_origin(spec.folder) if spec and spec.folder else {}
     trained = newest_with_prompts(origin) if trained is None else trained
     if tools is None:
-        tools = tools_as_trained(trained, is_trusted(spec and spec.folder, trust_remote_code))
+        tools = tools_as_trained(trained, is_trusted(spec.folder if spec else None, trust_remote_code))
     rendering, limit = rendering_of(trained), max_tokens or answer_limit(trained, tools)
     tokenizer = encode = agent = None
     if spec:

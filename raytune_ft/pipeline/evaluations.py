@@ -82,8 +82,8 @@ def find_task(
     """The rows as `model` was asked them in training."""
     origin, fitting = model.origin, validation.record if validation else {}
     trained = fitting if kind_of(fitting) != "sft" else newest_with_prompts(origin, but=["mcq"])
-    scored = next((past["settings"] for past in (trained, *newest_first(origin)) if _has_rewards(past)), {})
-    rewards, env = _rewards_for(request, scored, model.is_trusted, watcher)
+    scored = next(filter(_has_rewards, (trained, *newest_first(origin))), trained)
+    rewards, env = _rewards_for(request, scored.get("settings", {}), model.is_trusted, watcher)
     if not rewards:
         raise InputError(f"no stage gave this model rewards to score {source.path} by; name one with --reward")
     rows, counts = (validation.prepared.prompt_rows(), validation.counts) if validation else _read(source, trained)
@@ -146,7 +146,10 @@ def evaluate_rows(
     """The loss where the model can give one, and the rewards where there are any."""
     spec, is_gguf = model.spec, model.endpoint is None and inference.is_gguf(model.name)
     validation = ValidationRows.of(spec, [source]) if spec else None
-    has_loss = validation.stage.validation_metrics if validation else is_gguf and (tokenizer or not request.rewards)
+    is_lone_gguf = is_gguf and spec is None  # its loss needs --tokenizer
+    has_loss = (
+        validation.stage.validation_metrics if validation else is_lone_gguf and (tokenizer or not request.rewards)
+    )
     task, needs_answers = None, any(vars(request).values()) or sampling or not has_loss
     if needs_answers or (as_trained and any(map(_has_rewards, newest_first(model.origin)))):
         try:

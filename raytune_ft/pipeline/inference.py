@@ -46,7 +46,7 @@ class Candidate:
 
     @property
     def is_trusted(self) -> bool:
-        return is_trusted(self.spec and self.spec.folder, self.trust_remote_code)
+        return is_trusted(self.spec.folder if self.spec else None, self.trust_remote_code)
 
     @property
     def origin(self) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class HeldOut:
                 self._validators = self._make_validators(self._own_part(parts.prepared.validation))
             if stage.held_out_rewards:
                 self._scorer = TaskScores(stage, parts.prepared, parts.tokenizer, self._context)
-        self.answer_tokens = self._scorer and self._scorer.answer_tokens
+        self.answer_tokens = self._scorer.answer_tokens if self._scorer else None
         self.episodes: dict[str, Any] | None = None  # in full, with each episode's score
         self.episodes_before: dict[str, Any] | None = None
         self.task_scores: dict[str, RewardComparison] = {}  # these two are known to rank 0 alone
@@ -102,8 +102,8 @@ class HeldOut:
         self, step: int, episodes: dict[str, Any] | None, when: Literal["before", "after"] | None = None
     ) -> Metrics:
         with self._rng_preserved():
-            parts = zip_longest(self._validate(step), self._score_answers(), self._retain(step), fillvalue={})
-            rows: list[RowMetrics] = [losses | rewards | retained for losses, rewards, retained in parts]
+            parts = zip_longest(self._validate(step), self._score_answers(), self._retain(step))
+            rows = [(losses or {}) | (rewards or {}) | (retained or {}) for losses, rewards, retained in parts]
         metrics = _finite(means(rows) | (episode_metrics(episodes) if episodes else {}), step)
         metrics = {f"eval.{name}": value for name, value in metrics.items()}
         if metrics and self._context.rank == 0:

@@ -98,12 +98,14 @@ class TrainingSettings(Stage):
     @property
     def reward_env(self) -> EnvSpec | None:
         """The environment that those rewards are given."""
-        return self.validation.env if isinstance(self.validation, EnvData) else self.eval and self.eval.env
+        if isinstance(self.validation, EnvData):
+            return self.validation.env
+        return self.eval.env if self.eval else None
 
     @property
     def answer_limit(self) -> int | None:
         """The most tokens in an answer to a validation row, where the settings decide that."""
-        return self.eval and self.eval.max_answer_tokens
+        return self.eval.max_answer_tokens if self.eval else None
 
     @property
     def pools(self) -> set[str]:
