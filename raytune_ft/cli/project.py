@@ -171,6 +171,7 @@ def _show_findings(found: dict[str, Any]) -> None:
         say(out, "problem", "red", problem)
     if not found["problems"]:
         out.print("No problems found.", style="green")
+    out.print("To check that training works on this device, run: raytune-ft selftest")
 
 
 def clean(
