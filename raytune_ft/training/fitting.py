@@ -30,6 +30,7 @@ from raytune_ft.training.sharding import shard
 from raytune_ft.training.stage import TrainerParts, TrainingStage
 from raytune_ft.training.starting_model import adapters_kept_exact, starting_model
 from raytune_ft.training.trackers import tracked
+from raytune_ft.training.vllm import configure_vllm
 
 
 @tracked
@@ -59,6 +60,7 @@ def fit(stage: TrainingStage, context: StageContext) -> StageResult:
         _mark_in_another_run(base.folder, task.folder)
     if trains_towers(model):
         arguments.ddp_find_unused_parameters = True
+    configure_vllm(arguments, stage, task, schedule)
     parts = TrainerParts(model, tokenizer, arguments, prepared, schedule, context)
     with adapters_kept_exact(model):
         trainer = stage.trainer(parts)
