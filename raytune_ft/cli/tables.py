@@ -70,6 +70,9 @@ def show_status(status: RunStatus) -> None:
             say(out, name, "yellow", warning)
         if stage.fast_path_reason not in (None, "speed is off"):
             say(out, name, "yellow", f"{'' if stage.fast_path else 'plain path: '}{stage.fast_path_reason}")
+        if stage.kind == "generate" and stage.state == "done":
+            made = "{answers:,} answers to {prompts:,} prompts made {rows:,} SFT row(s) and {pairs:,} pair(s)"
+            say(out, name, "green", made.format(**stage.metrics))
         if stage.verification:
             say(out, name, "green" if stage.verified else "yellow", stage.verification)
         if stage.state == "failed":

@@ -154,7 +154,11 @@ def _of_stage(stage: StageReport) -> Iterator[str]:
         )
     if (episodes := record.episodes) and sum(episodes["cut_short"].values()) > episodes["episodes"] / 2:
         yield f"after training, {episodes['note']}"
-    if data := record.data:
+    if stage.kind == "generate" and record.data:
+        left_out = "; ".join(f"{count:,}: {reason}" for reason, count in record.data.dropped.items()) or "none"
+        kept = f"{record.data.rows:,} of its {counted(record.steps, 'answer')} became SFT rows"
+        yield f"{kept}, and it made {counted(record.metrics['pairs'], 'pair')}. Left out: {left_out}"
+    elif data := record.data:
         for counts, fate in ((data.dropped, "left out"), (data.truncated, "cut short")):
             for reason, count in counts.items():
                 yield f"{counted(count, 'row')} of its data {'was' if count == 1 else 'were'} {fate}: {reason}"
