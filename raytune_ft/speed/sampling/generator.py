@@ -240,7 +240,7 @@ def _cache_tokens(model: Any) -> int:
 
 
 def _fingerprint(modules: list[Any], device: torch.device) -> list[object]:
-    parameters = (p for module in modules for p in module._parameters.values() if p is not None)
+    parameters = (p for module in modules for p in module.parameters(recurse=False))
     weights = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
     adapters = [
         (m.disable_adapters, tuple(m.active_adapters), tuple(m.merged_adapters), tuple(m.scaling.values()))
