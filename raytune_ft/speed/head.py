@@ -74,7 +74,7 @@ def _logits(model: Any, inputs: dict[str, Any], picked: Pick) -> Tensor:
     logits = model(**inputs, **{"logits_to_keep": kept} if takes_count else {}).logits[:, -kept:]
     rows, columns = picked.wanted.nonzero(as_tuple=True)
     one_each = torch.empty_like(picked.index).scatter_(0, picked.inverse, torch.arange(len(rows), device=rows.device))
-    return logits[rows[one_each], columns[one_each] - width].float()
+    return logits[rows[one_each], columns[one_each] - width].float().to(picked.index.device)
 
 
 def _call(model: Any, inputs: dict[str, Any], picked: Pick, before_head: Callable[[nn.Module, Tensor], Tensor]) -> Any:
