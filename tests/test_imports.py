@@ -49,7 +49,7 @@ PRIVATE = {
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened",
     "torch.ops:aten": "_scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_flash_attention_for_cpu_backward",
-    "torch.ops:mkldnn": "_linear_pointwise _reorder_linear_weight",
+    "torch.ops:mkldnn": "_linear_pointwise",
 }
 OWNERS = {name: owner for owner, names in PRIVATE.items() for name in names.split()}
 PYTHONS_OWN = {"_asdict", "_exit", "_fields", "_replace"}  # public, despite their underscore
