@@ -1,7 +1,9 @@
 from collections import Counter
 
 import pytest
+from typer.testing import CliRunner
 
+from raytune_ft.cli.main import app
 from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
@@ -71,6 +73,10 @@ def test_a_servers_right_answers_train_later_stages_and_none_is_paid_for_twice(t
         api.script += [(200, completion(text)) for text in ("9", "It is 6", "6")]
         run = run_here(job)
         assert len(api.requests) == 3 * 2 + 1
+        CliRunner().invoke(app, ["report", str(tmp_path / "run")], catch_exceptions=False)
+        page = (tmp_path / "run/report.html").read_text()
+        shown = CliRunner().invoke(app, ["status", str(tmp_path / "run")]).stdout
+        assert "6 answers to 3 prompts made 2 SFT row(s) and 1 pair(s)" in shown
         every = run_here(write_job(tmp_path, tiny_llama, stages), "stages.drafts.keep=all")["drafts"]
         assert len(api.requests) == 3 * 2 + 1
     assert {(key, body["model"]) for _, key, body in api.requests} == {("Bearer made-up-key", "big:1b")}
@@ -82,6 +88,7 @@ def test_a_servers_right_answers_train_later_stages_and_none_is_paid_for_twice(t
     assert [run[kind].result().data.rows for kind in ("sft", "dpo", "kto")] == [2, 1, 6]
     assert run["drafts"].result().data.dropped == {"reward too low": 3, "not the best": 1}
     assert (every.result().data.rows, every.result().metrics["reused"]) == (3, 6)
+    assert "2 of its 6 answers became SFT rows, and it made 1 pair." in page
     files = (file for file in (tmp_path / "run").rglob("*") if file.is_file())
     assert not any(b"made-up-key" in file.read_bytes() for file in files)
 
