@@ -16,9 +16,13 @@ _OF_BITSANDBYTES = re.compile("bnb|^paged_|^lion|^ademamix|^adamw_8bit")  # valu
 
 
 def check_sharding(stage: TrainingStage, context: StageContext) -> None:
-    """bitsandbytes' kernels know nothing of shards, and a checkpoint would hold rank 0's part of their state alone."""
-    is_ignored = context.will_run and context.device == "cpu"  # Accelerate trains with DDP there
-    if stage.train.get("fsdp") and not is_ignored and _OF_BITSANDBYTES.search(optim := stage.train.get("optim", "")):
+    if not stage.train.get("fsdp") or (context.will_run and context.device == "cpu"):  # Accelerate ignores it there
+        return
+    optim = stage.train.get("optim", "")
+    if optim == "sgd" and "momentum" not in stage.train.get("optim_args", ""):
+        raise InputError("train.optim: under train.fsdp, torch can't resume sgd, which has no state; leave it out")
+    # Its kernels know nothing of shards, and a checkpoint would hold rank 0's part of their state alone.
+    if _OF_BITSANDBYTES.search(optim):
         raise InputError(
             f"train.optim: {optim} can't update the sharded weights of train.fsdp. Leave it out: FSDP divides AdamW's "
             "state among the workers, and `fsdp_config: {cpu_offload: true}` moves it to main memory"

@@ -1,6 +1,7 @@
 """What vLLM needs from a stage. It loads the model's files itself, and TRL then sends it merged weights by name."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from raytune_ft.core.errors import InputError
@@ -59,7 +60,6 @@ def _obstacles(stage: TrainingStage, context: StageContext, model: Any, tokenize
             if module in embeddings and name.endswith(stage.lora.modules_to_save):
                 yield f"lora.modules_to_save unties {name}, and vLLM holds this model's embeddings and head as one"
     if train.get("vllm_mode") != "server" and train.get("vllm_model_impl", "vllm") == "vllm":
-        from vllm import ModelRegistry
-
-        if trained_as not in ModelRegistry.get_supported_archs():
+        served = import_module("vllm").ModelRegistry.get_supported_archs()
+        if trained_as not in served:
             yield f"the installed vLLM has no {trained_as}; `vllm_model_impl: transformers` may serve it"

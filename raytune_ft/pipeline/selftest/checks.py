@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,13 +54,11 @@ def sampler(runs: Runs) -> str:
     answers = _sampled(model, prompts)
     expected = Generator(model, [1], 0, fast=False).generate(prompts, 24)
     _require(answers == expected, "its answers are not those of `generate`")
-    with runs.device.autocast(), torch.no_grad():
-        model = load_model(ModelSpec(path=runs.adapter), runs.device)
-        for prompt, answer in zip(prompts, _sampled(model, prompts), strict=True):
-            ids = torch.tensor([prompt + answer], device=model.device)
-            logits = model(ids).logits[0, len(prompt) - 1 : -1].float()
-            gap = (logits.amax(1) - logits.gather(1, ids[0, len(prompt) :, None])[:, 0]).max().item()
-            _require(gap < 0.2, f"in {model.dtype} it chose a token whose logit is {gap:.2f} below the best")
+    model = load_model(ModelSpec(path=runs.adapter), runs.device)
+    for precision in (nullcontext, runs.device.autocast):  # as GRPO samples, and as an evaluation does
+        with precision():
+            gap = max(map(partial(_below_the_best, model), prompts, _sampled(model, prompts)))
+        _require(gap < 0.2, f"in {model.dtype} it chose a token whose logit is {gap:.2f} below the best")
     return f"{sum(map(len, answers))} tokens are those of `generate`"
 
 
@@ -157,7 +155,16 @@ def _on_fast_path(folder: StageFolder) -> StageFolder:
 def _sampled(model: Any, prompts: list[list[int]]) -> list[list[int]]:
     generator = Generator(model, [1], 0)
     _require(generator.enabled, f"a run would fall back: {generator.reason}")
+    _require(not generator.tree.own_layers, "a run would fall back: the sampler's own decoder failed its check")
     return generator.generate(prompts, 24)
+
+
+@torch.no_grad()
+def _below_the_best(model: Any, prompt: list[int], answer: list[int]) -> float:
+    """The most by which a token of the answer has a lower logit than the model's own choice."""
+    ids = torch.tensor([prompt + answer], device=model.device)
+    logits = model(ids).logits[0, len(prompt) - 1 : -1].float()
+    return (logits.amax(1) - logits.gather(1, ids[0, len(prompt) :, None])[:, 0]).max().item()
 
 
 def _logged(folder: StageFolder, name: str) -> list[float]:
