@@ -19,6 +19,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.rewards.service import Scorers
 from raytune_ft.stage.base import StageContext
+from raytune_ft.training.sharding import shard
 from tests.algorithms.recipes import ROWS, job_of
 from tests.algorithms.test_generate import drafts, samples
 from tests.cluster import free_port
@@ -30,6 +31,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 TWO = "resources.workers=2"
 # SGD without clipping, since Adam and clipping would both hide a gradient of the wrong size.
 SGD = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1}
+LIKE_SGD = SGD | {"optim": "adamw_torch", "adam_epsilon": 1.0}  # FSDP can't resume an optimizer without state
 FSDP = "stages.it.train.fsdp=true"
 DRIVEN = {"env": {"use": "rover", "tasks": ["easy"]}, "episodes": 1, "max_steps": 1, "max_answer_tokens": 2}
 ANSWERED = {
@@ -56,6 +58,12 @@ SHARDED = {
     "orpo": ("orpo", {"lora": None}),
     "kto": ("kto", {}),
     "distill": ("distill", {"train": {"top_k": 1}}),
+}
+# As on GPUs. Each is an sft stage's settings, and overrides for the model.
+IN_BF16 = {
+    "lora": ({}, ["model.dtype=bf16"]),
+    "all-weights": ({"lora": None}, []),
+    "nf4": ({}, ["model.dtype=bf16", "model.quantize=nf4"]),
 }
 RESUMED = {kind: (kind, {"rows": 6, "lora": {"r": 4, "dropout": 0.1}}) for kind in ROWS} | {
     "grpo": ("grpo", {}),
@@ -86,7 +94,15 @@ def fsdp_on_cpus():
             state.fsdp_plugin = fsdp_plugin
             state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
-    with mock.patch.object(AcceleratorState, "__init__", start_sharded), mock.patch.dict(os.environ):
+    def shard_every_weight(trainer):
+        shard(trainer)
+        assert all(hasattr(weight, "device_mesh") for weight in trainer.model.parameters())
+
+    with (
+        mock.patch.object(AcceleratorState, "__init__", start_sharded),
+        mock.patch("raytune_ft.training.fitting.shard", shard_every_weight),
+        mock.patch.dict(os.environ),
+    ):
         yield
     AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -136,6 +152,9 @@ def jobs(tmp_path_factory, tiny_llama):
         add("resumed", name, kind, settings, ("unbroken", None), ("broken", 2), ("broken", None))
     for name, (kind, settings) in SHARDED.items():
         add("sharded", name, kind, settings, ("two", 2, FSDP), ("two", None, FSDP))
+    for name, (settings, model) in IN_BF16.items():
+        stopped_once = ("two", 2, FSDP, *model), ("two", None, FSDP, *model)
+        add("bf16", name, "sft", settings | {"train": LIKE_SGD | {"bf16": True}}, *stopped_once)
     for name in ("grpo", "grpo-whole-episodes"):
         add("sharded", name, *RESUMED[name], ("two", None, FSDP))
     for case, (name, settings) in OF_FAMILIES.items():
@@ -210,6 +229,16 @@ def test_a_sharded_run_that_was_stopped_once_ends_as_one_worker_does(jobs, name)
     assert sharded.progress()["resumed_from"] == 2
     assert (sharded.result()["fast_path"], sharded.result()["fast_path_reason"]) == (False, "FSDP shards the model")
     assert_same_training(sharded, run_here(jobs["sharded", name])["it"], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", IN_BF16)
+def test_a_sharded_run_in_bf16_ends_near_that_of_one_worker(jobs, name):
+    job, model = jobs["bf16", name], IN_BF16[name][1]
+    sharded, one = folder_of(job, "two", FSDP, *model), run_here(job, *model)["it"]
+    assert sharded.progress()["resumed_from"] == 2
+    assert logged(sharded, "loss") == pytest.approx(logged(one, "loss"), rel=2e-3)
+    assert logged(sharded, "grad_norm") == pytest.approx(logged(one, "grad_norm"), rel=0.03)
+    torch.testing.assert_close(weights(sharded), weights(one), atol=2e-3, rtol=0.01)
 
 
 @pytest.mark.parametrize("name", ["grpo", "grpo-whole-episodes"])
