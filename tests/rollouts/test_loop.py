@@ -7,7 +7,7 @@ from raytune_ft.core.errors import RunError
 from raytune_ft.core.pools import InProcessPool
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvSpec
-from raytune_ft.rl.rollout_funcs import _for_trl
+from raytune_ft.rl.rollout_funcs import for_trl
 from raytune_ft.rollouts.loop import answer, play, rollout
 from raytune_ft.rollouts.trajectory import Completion, Segment, Trajectory
 from raytune_ft.training.shared_rollouts import FirstRankPool, own_share
@@ -49,7 +49,7 @@ def test_a_conversation_is_one_segment_whose_replies_carry_no_loss():
         said("tool", "42"),
         said("assistant", "done"),
     ]
-    assert _for_trl([chat])["env_mask"] == [[1, 1, 0, 0, 1]]
+    assert for_trl([chat])["env_mask"] == [[1, 1, 0, 0, 1]]
 
 
 def test_each_fresh_prompt_of_an_episode_starts_a_segment(tmp_path):
@@ -70,7 +70,7 @@ def test_each_fresh_prompt_of_an_episode_starts_a_segment(tmp_path):
     assert [message["content"] for message in long.messages] == ["3", "xxx", "2", "xx", "1", "x"]
     assert short.replay() == {"task": "default", "seed": 1, "answers": ["x"], "score": 1, "cut_short": None}
     assert long.episode_column == {"episode": {"score": 6, "arrived": False, "steps": 3}}
-    assert _for_trl([short]) == {"prompt_ids": [[1]], "completion_ids": [[7]], "logprobs": None}
+    assert for_trl([short]) == {"prompt_ids": [[1]], "completion_ids": [[7]], "logprobs": None}
 
 
 def test_text_alone_gives_messages_and_no_segments():
