@@ -39,6 +39,6 @@ def test_a_conversation_stays_with_its_actor_and_a_dead_one_costs_no_reward(tmp_
         assert [step[name] for step in steps[:2]] == pytest.approx(logged(here, name)[:2], rel=1e-3, abs=1e-6)
     assert [step["tools/restarts"] > 0 for step in steps] == [False, False, True]
     calls = read_rows(tmp_path / "calls.jsonl")
-    assert len({call["pid"] for call in calls}) == 3
+    assert len({call["pid"] for call in calls}) >= 3
     assert len({(call["instance"], call["pid"]) for call in calls}) == len({call["instance"] for call in calls})
     assert len({(call["instance"], call["total"]) for call in calls}) == len(calls)

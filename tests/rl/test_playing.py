@@ -1,7 +1,6 @@
 """GRPO on episodes that the policy plays, and what it keeps of them."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
@@ -9,6 +8,8 @@ from safetensors.torch import load_file
 from raytune_ft.config.job import load_job
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
+from raytune_ft.pipeline.store import RunStore
+from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.rollouts.samplers import answer_text
 from raytune_ft.stage.origin import read_origin
 from tests.jobs import logged, run_here, write_job
@@ -180,4 +181,5 @@ def test_an_end_of_turn_token_that_is_not_special_is_no_part_of_the_answer():
 )
 def test_its_own_evaluation_has_room_for_the_answers_it_trains(job, sampled, asked, used):
     file = job(OWN_STATES | {"eval": {"env": "mine.py:Vowels"} | asked}, max_completion_length=sampled)
-    assert load_job(file).stages["s"].for_task(SimpleNamespace(format=2)).eval.max_answer_tokens == used
+    task = plan_tasks(loaded := load_job(file), RunStore(file.parent / "run"))["s"]
+    assert loaded.stages["s"].for_task(task).eval.max_answer_tokens == used
