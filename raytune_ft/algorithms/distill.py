@@ -87,7 +87,8 @@ class DistillStage(Algorithm):
         from raytune_ft.models.teachers import teacher_of
         from raytune_ft.rollouts.samplers import ModelSampler
 
-        prompts, answers = list(parts.rows["prompt_ids"]), []
+        prompts = list(parts.rows["prompt_ids"])
+        answers: list[list[int]] = []
 
         def terms(model: Any) -> Any:
             teacher = teacher_of(model, self.teacher)

@@ -23,7 +23,8 @@ def divergences(
 ) -> list[RowMetrics]:
     """Over each answer's tokens: KL(student ‖ teacher) as `loss`, and whether both have the same likeliest token."""
     rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    at_once, found = max(1, _LOGITS_AT_ONCE // student.config.get_text_config().vocab_size), {}
+    at_once = max(1, _LOGITS_AT_ONCE // student.config.get_text_config().vocab_size)
+    found: dict[int, RowMetrics] = {}
     with undisturbed(student), undisturbed(teacher):
         for batch in batches_by_length(list(map(len, rows)), micro_tokens):
             on_batch()

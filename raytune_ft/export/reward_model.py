@@ -29,7 +29,8 @@ def export_reward_model(settings: ExportSettings, spec: ModelSpec, out: Path, de
         raise InputError("of sequence classifiers, only a `reward` stage's can be exported, and not as GGUF")
     rows = [{"input_ids": prompt.ids} for prompt in trial_prompts(spec, settings.verify_prompts, None)[0]]
     trained = None if settings.verify == "off" else Classifier(spec, device).logits(rows, 1)
-    verdict, problems = "not verified: verification is off", []
+    verdict = "not verified: verification is off"
+    problems: list[str] = []
     with atomic_folder(out) as folder:
         for dtype in ("bfloat16", "float32") if settings.dtype == "auto" else (settings.dtype,):
             shutil.rmtree(merged := folder / "merged", ignore_errors=True)

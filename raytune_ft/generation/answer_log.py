@@ -46,7 +46,7 @@ class AnswerLog:
         self.answers = {name: _answer(row) for name, row in rows.items()}
 
     def add(self, name: str, answer: Answer) -> None:
-        row = {"format": FORMAT, "id": name} | asdict(answer)
+        row: dict[str, Any] = {"format": FORMAT, "id": name} | asdict(answer)
         if answer.conversation and (state := answer.conversation.state):
             attributes = {key: base64.b64encode(value).decode() for key, value in state[1].items()}
             row["conversation"]["state"] = [state[0], attributes]

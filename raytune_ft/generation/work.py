@@ -111,10 +111,16 @@ class Generation:
 
     def _agent(self) -> Agent | None:
         stage, answerer = self._stage, self._answerer
-        limits = {"max_tokens": stage.max_completion_length, "max_rounds": stage.max_tool_calling_iterations}
         if not stage.tools:
             return None
-        return Agent(stage.tools, answerer.tokenizer, answerer.rendering, hosts=self._context.tools, **limits)
+        return Agent(
+            stage.tools,
+            answerer.tokenizer,
+            answerer.rendering,
+            hosts=self._context.tools,
+            max_tokens=stage.max_completion_length,
+            max_rounds=stage.max_tool_calling_iterations,
+        )
 
     def _wanted(self) -> list[list[Wanted]]:
         """Named by content, so that an answer is still found after rows were added or moved."""

@@ -14,7 +14,7 @@ class PreparedTrainer(Trainer):
 
     def _precompute_ref_logps(self, dataset: Any, *arguments: Any) -> Any:
         """TRL has rank 0 write a file for all. Other nodes lack it, so each rank writes a temporary one."""
-        precompute = super()._precompute_ref_logps  # type: ignore[misc]
+        precompute = super()._precompute_ref_logps
         if self.accelerator.num_processes == 1:
             return precompute(dataset, *arguments)
         accelerator: Any = self.accelerator

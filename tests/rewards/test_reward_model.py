@@ -164,9 +164,13 @@ def test_what_cannot_work_is_found_before_training(llama, bert, tiny_llama):
             row_checker({"judge": RewardSpec(use="reward_model", **options)}, None)(row)
 
 
-def test_a_head_that_was_never_trained_is_refused(tiny_llama):
-    with pytest.raises(InputError, match=r"lacks 1 of its weights, such as score\.weight"):
+def test_a_head_that_was_never_trained_is_refused(tiny_llama, tmp_path):
+    with pytest.raises(InputError, match="is a LlamaForCausalLM, not a sequence classifier"):
         scores("reward_model", ["a"], ROW, model={"path": tiny_llama, "trust_remote_code": True}, label=0)
+    config = shutil.copytree(tiny_llama, tmp_path / "unnamed") / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "architectures": None}))
+    with pytest.raises(InputError, match=r"lacks 1 of its weights, such as score\.weight"):
+        scores("reward_model", ["a"], ROW, model=str(config.parent), label=0)
 
 
 def test_the_commands(llama, tmp_path):
