@@ -102,7 +102,7 @@ def test_what_does_not_apply_is_skipped_and_not_passed(only, capfd):
 
 def test_the_benchmark_prints_a_block_to_paste(only, capfd, monkeypatch, tmp_path):
     only()
-    monkeypatch.setitem(suite._BENCH_SIZES, "cpu", Size(layers=1, batch=2))
+    monkeypatch.setitem(suite._BENCH_SIZES, "cpu", Size(hidden=32, layers=1, vocabulary=8192, batch=2))
     monkeypatch.setattr(suite, "_TIMED_STEPS", 1)
     monkeypatch.setattr(suite, "_WARM_UP_STEPS", 0)
     selftest("cpu", bench=True)

@@ -74,7 +74,8 @@ class Runs:
             usual["max_completion_length"] = 8 * self.size.text
         if kind == "grpo":
             usual |= {"num_generations": 4, "batch_size": 2 * self.size.batch, "beta": 0.04}
-            settings |= {"rewards": {"luck": {"use": "regex", "pattern": r"^[ -~]"}}, "audit": False}
+            luck = {"use": "regex", "pattern": "[02468@-~]$"}  # some random answers earn it, in any size of vocabulary
+            settings |= {"rewards": {"luck": luck}, "audit": False}
         elif kind == "distill":
             settings["teacher"] = self.teacher
         elif kind == "cpt":

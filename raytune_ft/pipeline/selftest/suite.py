@@ -19,7 +19,7 @@ from raytune_ft.pipeline.selftest.runs import Runs, Size
 from raytune_ft.stage.failures import explain
 
 _BENCH_SIZES = {
-    "cpu": Size(hidden=256, layers=4, head=64, vocabulary=8192, batch=4, text=4),
+    "cpu": Size(hidden=256, layers=4, head=64, vocabulary=8192, batch=4, text=2),
     "mps": Size(hidden=512, layers=8, head=64, vocabulary=32768, batch=8, text=4),
     "cuda": Size(hidden=1024, layers=16, head=64, vocabulary=49152, batch=16, text=8),
 }
