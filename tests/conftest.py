@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -19,11 +20,26 @@ def pytest_collection_modifyitems(items):
         return _SLOWEST_FIRST.index(folder) if folder in _SLOWEST_FIRST else len(_SLOWEST_FIRST)
 
     items.sort(key=place)
+    gc.freeze()  # see small_heap, which comes too late for fixtures of a wider scope
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["RAYTUNE_FT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Every trainer collects garbage as it starts. Walking the libraries' objects would take longer than its steps."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

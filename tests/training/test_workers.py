@@ -1,5 +1,6 @@
 """Every kind of stage on two workers. One pair of gloo processes takes all the runs in turn, since starting is slow."""
 
+import gc
 import os
 import sys
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +19,7 @@ from raytune_ft.envs.service import Simulators
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.tasks import plan_tasks
 from raytune_ft.rewards.service import Scorers
+from raytune_ft.speed.imports import import_training_libraries
 from raytune_ft.stage.base import StageContext
 from raytune_ft.training.sharding import shard
 from tests.algorithms.recipes import ROWS, job_of
@@ -117,6 +119,8 @@ def worker(rank, port, folder, runs):
     os.environ.update({name: str(value) for name, value in ranks.items()}, MASTER_ADDR="127.0.0.1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", RAYTUNE_FT_CACHE=f"{folder}/cache-{rank}")
     torch.set_num_threads(1)
+    import_training_libraries()
+    gc.freeze()
     store = f"file://{folder}/store"
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2, timeout=timedelta(seconds=120))
     for job_file, out, stop_at, *overrides in runs:
