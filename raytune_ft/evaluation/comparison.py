@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Scores = Sequence[float | None]  # one reward's, row by row
 _RESAMPLES = 4000
+_BATCHES = 40  # all at once would take gigabytes for a large file
 _Z = 1.959964
 _ENOUGH_TO_CALL_ALIKE = 30  # rows; if none of them differs, fewer than a tenth of all such rows would
 
@@ -92,11 +93,12 @@ def _judged(changes: list[float]) -> tuple[tuple[float, float] | None, Verdict]:
         return None, "unclear"
     count, random = len(changes), np.random.default_rng(0)
     values, times = np.unique(changes, return_counts=True)
-    resampled = [random.multinomial(count, times / count) @ values / count for _ in range(_RESAMPLES)]
+    batches = [(_RESAMPLES // _BATCHES, len(values))] * _BATCHES
+    resampled = np.concatenate([random.multinomial(count, times / count, size) @ values / count for size, _ in batches])
     low, high = map(float, np.quantile(resampled, [0.025, 0.975]))
     if not any(changes):
         return (low, high), "same" if count >= _ENOUGH_TO_CALL_ALIKE else "unclear"
-    swapped = np.array([(2 * random.binomial(times, 0.5) - times) @ values for _ in range(_RESAMPLES)])
+    swapped = np.concatenate([(2 * random.binomial(times, 0.5, shape) - times) @ values for shape in batches])
     by_chance = np.mean(np.abs(swapped) >= abs(times @ values) * (1 - 1e-9))
     if by_chance >= 0.05 or low <= 0 <= high:
         return (low, high), "unclear"
