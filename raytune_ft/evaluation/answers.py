@@ -184,7 +184,8 @@ def answer_warnings(before: Sequence[ScoredAnswer], after: Sequence[ScoredAnswer
     if cut_off[0]:
         yield (
             f"{cut_off[0]:,} {rows} were cut off at their limit ({cut_off[1]:,} {when}). "
-            "Such answers are scored as they stand; eval.max_answer_tokens sets the limit"
+            "Such answers are scored as they stand. The limit is eval.max_answer_tokens or, in a grpo stage, "
+            "train.max_completion_length"
         )
     for name in after[0].rewards:
         if any(missing := [sum(each.rewards[name] is None for each in answers) for answers in (after, before)]):

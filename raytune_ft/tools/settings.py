@@ -55,7 +55,10 @@ class ToolSpec(Choice):
 
     def fingerprint(self) -> str:
         keyed = self.model_copy(update={"reads": tuple(map(content_digest, self.reads)), "concurrent": None})
-        return keyed._digest(revision=self.checked.revision) if self.checked else keyed._digest()
+        return keyed._revised_digest()
+
+    def _revised_digest(self) -> str:
+        return self._digest(revision=self.checked.revision) if self.checked else self._digest()
 
 
 Tools = Annotated[tuple[ToolSpec, ...], BeforeValidator(lambda one: [one] if isinstance(one, str | dict) else one)]

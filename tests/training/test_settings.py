@@ -7,6 +7,7 @@ import inspect
 import logging
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -295,10 +296,16 @@ def test_a_job_with_an_idle_setting_still_loads_but_is_neither_run_nor_swept(tmp
 
 def test_ddp_timeout_and_backend_reach_the_process_group():
     from raytune_ft.launch.rendezvous import torch_config
+    from raytune_ft.launch.worker import Attempt
+    from raytune_ft.launch.worker_group import ProcessGroup
 
-    config = torch_config({"ddp_timeout": 7200, "ddp_backend": "gloo"})
+    def config_for(train):
+        group = ProcessGroup.of(Attempt({"train": train}, True, SimpleNamespace(workers=2), None))
+        return torch_config(group.backend, group.timeout)
+
+    config = config_for({"ddp_timeout": 7200, "ddp_backend": "gloo"})
     assert (config.timeout_s, config.backend) == (7200, "gloo")
-    assert torch_config({}).timeout_s == trl_names.defaults(trl_names.SHARED)["ddp_timeout"]
+    assert config_for({}).timeout_s == trl_names.defaults(trl_names.SHARED)["ddp_timeout"]
 
 
 def test_the_loops_own_settings_act(tmp_path, tiny_llama, caplog, monkeypatch):
