@@ -120,7 +120,19 @@ def fuse_layers(model: Any) -> str | None:
     if reason:
         for module, *_ in plain_forwards(backbone):
             del module.forward
+    else:
+        lm = checks.causal_lm(model)
+        lm.train = partial(_set_mode, lm, [forward.module for forward in forwards])
     return reason and f"the fused layers failed their check on this model ({reason})"
+
+
+def _set_mode(lm: Any, fused: list[nn.Module], mode: bool = True) -> Any:
+    """At each change of mode Transformers chooses its hub kernels anew, which resets the `forward` of every norm."""
+    forwards = {module: vars(module)["forward"] for module in fused if "forward" in vars(module)}
+    type(lm).train(lm, mode)
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    return lm
 
 
 def plain_forwards(model: Any) -> list[tuple[Any, str, Callable[..., Any]]]:

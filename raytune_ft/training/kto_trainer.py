@@ -36,13 +36,14 @@ class PreparedKtoTrainer(PreparedTrainer, KTOTrainer):
     def get_batch_samples(self, *arguments: Any) -> Any:
         """Makes the passes without gradients that TRL would make in each micro-batch, for the whole step at once."""
         batches, count = super().get_batch_samples(*arguments)
+        self.model_wrapped.train()  # as in a step; loading a checkpoint leaves the other mode
         log_ratios = []
         for batch in batches:
             if "ref_logps" not in batch:
                 batch["ref_logps"], mismatched = self.compute_ref_log_probs(self.ref_model or self.model, batch)
                 batch |= {"ref_KL_logps": mismatched} if self.calculate_KL else {}
             if self.calculate_KL:
-                log_ratios.append(super()._compute_kl_logps(self.model_wrapped.train(), batch) - batch["ref_KL_logps"])
+                log_ratios.append(super()._compute_kl_logps(self.model_wrapped, batch) - batch["ref_KL_logps"])
         if log_ratios:
             self._step_kl = self.accelerator.gather(torch.cat(log_ratios)).mean()
         return batches, count

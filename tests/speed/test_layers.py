@@ -5,6 +5,7 @@ import pytest
 import torch
 from accelerate.utils import clean_state_dict_for_safetensors
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
 from raytune_ft.speed import kernels, projections
 from raytune_ft.speed.layers import fuse_layers, plain_forwards
@@ -195,3 +196,14 @@ def test_a_wrong_gradient_is_caught_at_start_up(monkeypatch):
 def test_every_kernel_gives_the_same(name, products, monkeypatch):
     monkeypatch.setattr(kernels, "_in_use", dict.fromkeys(kernels.DEFAULT, name))
     assert assert_same_when_fused(model_of("llama"), products)
+
+
+def test_fused_layers_outlast_changes_of_mode(tiny_llama):
+    """A model that was loaded from its files has Transformers' hub kernels on."""
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    assert fuse_layers(model) is None
+    fused = [module for module, *_ in plain_forwards(model)]
+    assert model.model.norm in fused
+    for switch, training in ((model.train, True), (model.eval, False)):
+        assert switch() is model and model.model.norm.training is training
+        assert [module for module, *_ in plain_forwards(model)] == fused
