@@ -16,13 +16,13 @@ CPU = Device("cpu")
 @pytest.fixture
 def loads(monkeypatch):
     """A weak reference to each model that was read from its files."""
-    seen, load_weights = [], loading.load_weights
+    seen, load = [], loading._load
 
     def noting(*arguments, **options):
-        seen.append(weakref.ref(model := load_weights(*arguments, **options)))
+        seen.append(weakref.ref(model := load(*arguments, **options)))
         return model
 
-    monkeypatch.setattr(loading, "load_weights", noting)
+    monkeypatch.setattr(loading, "_load", noting)
     return seen
 
 

@@ -1,5 +1,6 @@
 """Two DDP workers on loopback. A rank that skipped a collective would hang the other."""
 
+import gc
 import os
 import socket
 import sys
@@ -18,6 +19,7 @@ def worker(rank, port, folder):
     os.environ.update({name: str(value) for name, value in ranks.items()}, MASTER_ADDR="127.0.0.1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    gc.freeze()  # as tests/conftest.py does
 
     async def ties_on_one_rank(completion_ids, **_):
         return token_sum(completion_ids) if rank else [1.0] * len(completion_ids)

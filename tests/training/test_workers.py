@@ -120,10 +120,11 @@ def worker(rank, port, folder, runs):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", RAYTUNE_FT_CACHE=f"{folder}/cache-{rank}")
     torch.set_num_threads(1)
     import_training_libraries()
-    gc.freeze()
     store = f"file://{folder}/store"
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2, timeout=timedelta(seconds=120))
     for job_file, out, stop_at, *overrides in runs:
+        gc.collect()
+        gc.freeze()  # as tests/conftest.py does
         stage, task = task_of(job_file, out, *overrides)
 
         def stop_requested(task=task, stop_at=stop_at):
