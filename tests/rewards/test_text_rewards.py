@@ -15,6 +15,10 @@ from tests.rewards.helpers import ROVER, fenced, scores
 
 SCHEMA = {"type": "object", "required": ["n"], "properties": {"n": {"type": "number", "multipleOf": 0.5}}}
 REQUIRED = {"regex": {"pattern": r"\d+"}, "json_schema": {"schema": SCHEMA}, "reward_model": {"model": "a/b"}}
+REQUIRED |= {
+    "label": {"labels": ["7", "B"]},
+    "judge": {"url": "http://127.0.0.1:1/v1", "model": "m", "rubric": "Be fair."},
+}
 PIECES = [
     *("<action>", "</action>", "<think>", "</think>", "<answer>", "</answer>", "```python\n", "\n```", "#### "),
     *("\\boxed{", "answer is ", "{", "}", "[", "(", '"n": ', "1e999", "NaN", "9", "1/0", "1,000", "\0", "\ud800"),
@@ -115,8 +119,8 @@ def test_a_mistake_is_reported_at_its_key(given, key, message):
 
 
 def assert_all_finite(texts):
-    for use in REWARDS.keys() - {"code_runs", "reward_model"}:  # their own files do the same
-        for expected in ("7", "B") if use == "exact_answer" else ("7",):
+    for use in REWARDS.keys() - {"code_runs", "reward_model", "judge", "tool_reward"}:  # their own files do the same
+        for expected in {"exact_answer": ("7", "B"), "json_fields": ('{"n": 7}',)}.get(use, ("7",)):
             row = {"answer": expected, "state": {"task": "easy", "seed": 0, "answers": []}}
             row |= {"prompt": "The batch is large.", "episode": {"score": 1}}
             assert all(map(math.isfinite, scores(use, texts, row, ROVER, **REQUIRED.get(use, {}))))
