@@ -16,13 +16,17 @@ stages:
     env: *rover
     rewards:
       format: {use: action_format, weight: 0.2}
-      progress: {use: env_return, invalid: -3}
+      progress: {use: env_return, hold: 2, invalid: 0} # the wheels take two steps to swing round
     train:
-      learning_rate: 2e-4
-      max_steps: 14
-      batch_size: 64 # completions, so eight prompts
+      learning_rate: 1e-4
+      lr_scheduler_type: constant
+      warmup_steps: 3 # a full first step can leave the policy with one answer, and nothing to compare it with
+      max_steps: 22
+      batch_size: 80 # completions, so ten prompts
       num_generations: 8
       max_completion_length: 4
+      temperature: 1.5 # with top_k, it tries the two rarer answers more often, and seldom anything else
+      top_k: 3
       scale_rewards: batch # scaled group by group, a hair's difference would count as much as a wrong turn
       micro_tokens: 8000 # a whole step at once, so that the system prompt runs once
     eval: *held_out
