@@ -124,6 +124,8 @@ ECHO = "def echo(completions, answer, **_):\n    return [float(len(each)) for ea
         ("dpo", PAIRS, lambda row: row["chosen"]),
         ("orpo", PAIRS, lambda row: row["chosen"]),
         ("grpo", sums(12), lambda row: row["completion"]),
+        ("distill", sums(12), lambda row: row["completion"]),
+        ("kto", [row | {"label": True} for row in sums(12)], lambda row: row["completion"]),
         ("cpt", [row | {"text": " ".join(row.values())} for row in sums(12)], lambda row: row["completion"]),
     ],
 )
@@ -133,6 +135,8 @@ def test_every_kind_is_scored_against_its_own_reference(tmp_path, tiny_llama, ki
     stage |= {"eval": {"rewards": {"echo": "mine.py:echo"}, "max_answer_tokens": 4}, "train": {"max_steps": 1}}
     if kind == "grpo":
         stage |= {"rewards": {"short": "length"}, "train": {"max_steps": 1, "max_completion_length": 4}}
+    if kind == "distill":
+        stage |= {"teacher": "model", "train": {"max_steps": 1, "max_completion_length": 4}}
     folder = run_here(write_job(tmp_path, tiny_llama, {"one": stage}))["one"]
     answers = read_answers(folder.answers("after"))
     assert [each.reference for each in answers] == [reference(each.row) for each in answers] != []
