@@ -20,7 +20,6 @@ from raytune_ft.storage.base import Folder, Storage
 if TYPE_CHECKING:
     from raytune_ft.stage.trained_prompts import Hashes
 
-_GRACE_STEPS = 8
 _RESERVED_KEYS = ("format", "files", "kind", "key")  # of result.json
 
 
@@ -31,15 +30,16 @@ class Rungs:
     shares: tuple[float, ...]  # of the stage's steps
     episodes: bool = False  # whether they include the episode evaluation
     pause_at: int | None = None  # the rung at which the trial waits to be compared with the others
+    grace_steps: int = 0  # the least that a trial trains for each rung
 
     def by_step(self, steps: int) -> dict[int, int]:
         """Each rung's number, from 1. In a very short stage they take a step each, as far as the steps go.
 
-        Each has a grace period, or a quarter of a short stage: Adam's first steps overshoot most at the best rates.
+        The grace period ends at the latest after half of the stage, and for the second rung after three quarters.
         """
         places: dict[int, int] = {}
         for number, share in enumerate(self.shares, 1):
-            grace = min(_GRACE_STEPS * number, math.ceil(steps * number / 4))
+            grace = min(self.grace_steps * number, steps * (number + 1) // 4)
             places[max(math.ceil(steps * share), grace, max(places, default=0) + 1)] = number
         return {step: number for step, number in places.items() if step < steps}
 

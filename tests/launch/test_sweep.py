@@ -54,7 +54,7 @@ def assert_tunes_tools_open(sweep):
     assert sorted(result.config[RATE] for result in results) == sorted(trials({"sweep": sweep}))
     best = results.get_best_result("eval.loss", "min")
     assert (best.config, best.metrics["eval.loss"]) == (sweep["best"]["params"], sweep["best"]["value"])
-    assert list(best.metrics_dataframe["step"]) == [8, 16, 64]
+    assert list(best.metrics_dataframe["step"]) == [16, 32, 64]
     assert ["diverged" in str(error) for error in results.errors] == [True]
     for result in (each for each in results if not each.error):
         events = EventAccumulator(result.path).Reload()
@@ -73,14 +73,14 @@ def test_a_sweep_stops_poor_trials_outlives_bad_ones_and_goes_on_after_a_signal(
         command.finish(143)
     before = trials(Command(tmp_path, "status", "run", "--json").json())
     assert [before[rate]["state"] for rate in (1e-4, 1e-7, 5e-4, 1e-3)] == ["done", "stopped", "paused", "pending"]
-    assert (before[1e-7]["steps"], before[5e-4]["steps"]) == (8, 8)
+    assert (before[1e-7]["steps"], before[5e-4]["steps"]) == (16, 16)
     assert workers_started(run) == 1  # for the shared stage and all the trials
 
     command = Command(tmp_path, "sweep", job, "--out", "run", "sweep.concurrency=2").finish()
     status = Command(tmp_path, "status", "run", "--json").json()
     after, sweep = trials(status), status["sweep"]
     assert (after[1e-4], after[1e-7]) == (before[1e-4], before[1e-7])
-    assert (after[5e-4]["state"], after[5e-4]["steps"]) == ("stopped", 16)
+    assert (after[5e-4]["state"], after[5e-4]["steps"]) == ("stopped", 32)
     assert (after[1e30]["state"], "diverged" in after[1e30]["note"]) == ("failed", True)
     assert sweep["best"] == after[1e-3]
     assert sweep["best"]["value"] < after[1e-4]["value"]

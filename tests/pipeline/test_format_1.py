@@ -161,6 +161,7 @@ def test_a_sweep_opens_and_keeps_its_trials(project):
     queue = TrialQueue(SweepPlan.of(read_job(project / "job.yaml"), str(project / "sweep")))
     assert queue.folder(queue.ledger.best).result()["steps"] == 2
     assert queue.start_next().key == sweep["trials"][1]["key"]
+    assert list(queue.rungs().by_step(32)) == [8, 16]  # where its first trials were measured
 
 
 def test_the_rest_of_a_sweep_is_measured_like_its_first_trials(project):

@@ -205,10 +205,11 @@ def test_without_early_stopping_all_run_to_the_end(plan):
 
 
 @pytest.mark.parametrize(
-    ("steps", "rungs"), [(1, []), (2, [1]), (4, [1, 2]), (16, [4, 8]), (32, [8, 16]), (64, [8, 16]), (320, [20, 80])]
+    ("steps", "rungs"),
+    [(1, []), (2, [1]), (4, [2, 3]), (16, [8, 12]), (32, [16, 24]), (64, [16, 32]), (320, [20, 80])],
 )
-def test_no_trial_is_judged_by_its_first_few_steps(steps, rungs):
-    assert list(Rungs(RUNG_SHARES).by_step(steps)) == rungs
+def test_no_trial_is_judged_by_its_first_few_steps(plan, steps, rungs):
+    assert list(TrialQueue(plan()).rungs().by_step(steps)) == rungs
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Literal
 from raytune_ft.pipeline.sweep.ledger import Ledger, Trial
 
 RUNG_SHARES = (1 / 16, 1 / 4)
+GRACE_STEPS = 16  # Adam's first steps overshoot most at the best learning rates, which until then look poor
 _REDUCTION = 3  # one trial in this many goes on from each rung
 _BATCH = 8  # a trial doesn't wait for later batches, so a long sweep has finished trials all along
 

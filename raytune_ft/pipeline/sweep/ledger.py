@@ -58,7 +58,9 @@ class Ledger:
     trials: list[Trial] = field(default_factory=list)
     seconds: float = 0.0
     confirmation: dict[str, Any] | None = None
-    rung_shares: Sequence[float] = (1 / 4, 1 / 2)  # of the stage's steps; a ledger that doesn't say has these
+    # A sweep keeps the rungs that it began with, and a ledger that doesn't say has these.
+    rung_shares: Sequence[float] = (1 / 4, 1 / 2)  # of the stage's steps
+    grace_steps: int = 0
 
     @classmethod
     def current(cls, run: Path) -> "Ledger | None":

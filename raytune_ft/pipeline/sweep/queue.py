@@ -13,9 +13,8 @@ class TrialQueue:
     def __init__(self, plan: SweepPlan) -> None:
         self._plan, self._sweep = plan, plan.sweep
         key, metric = plan.key, plan.sweep.metric
-        fresh = Ledger(
-            key, plan.stage, metric, is_maximized(metric), plan.sweep.rung_metric, rung_shares=halving.RUNG_SHARES
-        )
+        fresh = Ledger(key, plan.stage, metric, is_maximized(metric), plan.sweep.rung_metric)
+        fresh.rung_shares, fresh.grace_steps = halving.RUNG_SHARES, halving.GRACE_STEPS
         self.ledger = Ledger.load(plan.store.path, key) or fresh
         self.ledger.stage = plan.stage
         self._planned = max(plan.sweep.trial_budget, len(self.ledger.trials))
@@ -44,7 +43,7 @@ class TrialQueue:
 
     def rungs(self, pause_at: int | None = None) -> Rungs:
         shares = tuple(self.ledger.rung_shares) if self._sweep.early_stopping else ()
-        return Rungs(shares, self._plan.is_episodic(self._plan.rung_metric), pause_at)
+        return Rungs(shares, self._plan.is_episodic(self._plan.rung_metric), pause_at, self.ledger.grace_steps)
 
     def pauses(self, trial: Trial) -> range:
         """The rungs ahead at which it waits for a verdict. Trial 0 has none, since the winner is compared with it."""
