@@ -141,7 +141,8 @@ class Generator:
 
     def step(self) -> list[Request]:
         """Gives one or more tokens to each running request, and returns those. A failure drops all open requests."""
-        return self._step(to_the_end=False)
+        with evaluating(self._modules):
+            return self._step(to_the_end=False)
 
     def cancel(self, request: Request) -> None:
         self._decoding.drop(request)
@@ -194,9 +195,8 @@ class Generator:
     def _step(self, to_the_end: bool) -> list[Request]:
         advanced, self._too_long = self._too_long, []
         try:
-            with evaluating(self._modules):
-                advanced += self._decoding.step() if self._decoding else []
-                return advanced + self._step_plainly(to_the_end) if self._plain else advanced
+            advanced += self._decoding.step() if self._decoding else []
+            return advanced + self._step_plainly(to_the_end) if self._plain else advanced
         except BaseException:
             self._decoding.clear()
             self._decoding.forget()  # a NaN in the cache would spread, even under a mask
