@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -194,13 +195,21 @@ def _is_patched(module: Any) -> bool:
     return "forward" in vars(module) and not isinstance(module.forward, Fused)
 
 
+class _LayerReached(Exception):
+    """Ends a forward pass whose later layers are not needed."""
+
+
 def _first_layer_call(lm: Any) -> Callable[[], list[Tensor]]:
     """A function that gives the first decoder layer's output and gradients on a small batch."""
     attention = attention_modules(checks.decoder(lm))[0]
     layer = next(module for module in lm.modules() if attention in module.children())
     input_ids, calls = checks.probe_batch(lm)[0][:1], []
-    hook = layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
-    with checks.undisturbed(lm), hook:
+
+    def keep_call(_: nn.Module, *call: Any) -> None:
+        calls.append(call)
+        raise _LayerReached
+
+    with checks.undisturbed(lm), layer.register_forward_pre_hook(keep_call, with_kwargs=True), suppress(_LayerReached):
         lm.base_model(input_ids=input_ids, position_ids=torch.ones_like(input_ids).cumsum(1), use_cache=False)
     (hidden, *args), kwargs = calls[0]
     inputs = [hidden.detach().requires_grad_(), *(weight for weight in layer.parameters() if weight.requires_grad)]
