@@ -19,6 +19,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from raytune_ft.core.errors import InputError, RunError
+from raytune_ft.core.threads import Paced
 from raytune_ft.launch import searchers
 from raytune_ft.launch.control_channel import ControlChannel
 from raytune_ft.launch.train import StageRunner
@@ -34,7 +35,6 @@ from raytune_ft.pipeline.sweep.queue import TrialQueue
 # A trial's actor only waits. Reserving a CPU for it could starve the workers that it waits for.
 _TRIAL_ACTOR = {"memory": 1 << 20}
 _TICK_SECONDS = 0.2
-_SHOW_SECONDS = 1.0  # the status reads every trial's files, on cores that CPU workers need
 _ABORT_SECONDS = 10  # for Tune to let go of Ray
 
 
@@ -44,7 +44,14 @@ def search(executor: Executor, workers: StageRunner, plan: SweepPlan, queue: Tri
     runner = TrialRunner(plan, queue, workers, at_once)
     experiment = _Experiment(plan, queue, runner, workers.resources.channel("tune"), at_once)
     thread = threading.Thread(target=experiment.fit, daemon=True)  # on the main thread, fit() takes over SIGINT
-    clock, shown_at, is_alive = time.monotonic(), 0.0, True
+    clock, is_alive = time.monotonic(), True
+
+    def show() -> None:
+        with runner.lock:
+            status = sweep_status(plan.store, queue.ledger, driver_alive=True)
+        executor.watcher.searching(status, is_alive and runner.is_interrupted)
+
+    showing = Paced(show)  # the status reads every trial's files, on cores that CPU workers need
     with executor.signals.deferred():
         thread.start()
         try:
@@ -55,12 +62,9 @@ def search(executor: Executor, workers: StageRunner, plan: SweepPlan, queue: Tri
                     queue.ledger.seconds += now - clock
                     runner.is_interrupted |= executor.signals.received is not None
                     runner.release_unused()
-                    is_due = now - shown_at >= _SHOW_SECONDS or not is_alive
-                    status = sweep_status(plan.store, queue.ledger, driver_alive=True) if is_due else None
-                if status:
-                    executor.watcher.searching(status, is_alive and runner.is_interrupted)
-                    shown_at = now
+                showing.tick()
                 clock = now
+            show()
         finally:
             executor.watcher.searched()
             runner.close(wait=not is_alive)

@@ -48,7 +48,7 @@ class Watcher:
     def counted(self) -> None: ...
 
     def searching(self, sweep: SweepStatus, stopping: bool) -> None:
-        """Called about once a second."""
+        """Called every few seconds, and at the search's end."""
 
     def searched(self) -> None: ...
 
