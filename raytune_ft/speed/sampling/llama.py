@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import rms_norm, silu
 from transformers import LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
 
@@ -16,7 +17,7 @@ from raytune_ft.speed import kernels
 from raytune_ft.speed.checks import configured_windows
 from raytune_ft.speed.layers import Fused
 from raytune_ft.speed.projections import Projection
-from raytune_ft.speed.sampling.attention import CachedAttention
+from raytune_ft.speed.sampling.attention import CachedAttention, Heads
 from raytune_ft.speed.sampling.half_weights import FEW_TOKENS, HalfWeights
 
 Operation = Callable[[Tensor], Tensor]
@@ -59,7 +60,8 @@ class Decoder:
 class _Layer:
     def __init__(self, layer: Any, window: int | None, linear: Callable[..., Operation]) -> None:
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-        self._heads, self._key_heads = config.num_attention_heads, config.num_key_value_heads
+        self._queries, keys = config.num_attention_heads, config.num_key_value_heads
+        self._heads = Heads(keys, self._queries // keys, self._queries + 2 * keys)
         self._size, self._scale, self._window = attention.head_dim, attention.scaling, window
         self._attention_norm, self._mlp_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
         self._head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
@@ -68,15 +70,14 @@ class _Layer:
 
     def __call__(self, hidden: Tensor, cos: Tensor, signed_sin: Tensor, attend: CachedAttention) -> Tensor:
         qkv = self._qkv(self._attention_norm(hidden)).contiguous()
-        rotated = qkv.view(qkv.shape[0], -1, self._size)[:, : self._heads + self._key_heads]
-        query = rotated[:, : self._heads]
+        rotated = qkv.view(qkv.shape[0], -1, self._size)[:, : -self._heads.keys]
         if self._head_norms:
-            for part, norm in zip((query, rotated[:, self._heads :]), self._head_norms, strict=True):
+            for part, norm in zip(rotated.tensor_split([self._queries], 1), self._head_norms, strict=True):
                 part.copy_(norm(part))
         swapped = rotated.roll(self._size // 2, -1)
         rotated.mul_(cos).addcmul_(swapped, signed_sin)
-        states = qkv[:, self._heads * self._size :]
-        hidden = hidden + self._out(attend(query, states, self._key_heads, self._window, self._scale))
+        query, states = qkv.view(-1, self._size), qkv[:, self._queries * self._size :]
+        hidden = hidden + self._out(attend(query, states, self._heads, self._window, self._scale))
         gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, 1)
         return hidden + self._down(silu(gate).mul_(up))
 
@@ -85,6 +86,9 @@ def _norm(module: Any) -> Operation:
     if not type(module).__name__.endswith("RMSNorm"):  # such as PEFT's wrapper
         return module
     weight, epsilon = module.weight, module.variance_epsilon
+    if weight.is_cpu and weight.dtype == torch.float32:  # there torch's own is made of twice as many operators
+        floor, gain = weight.new_tensor((epsilon * len(weight)) ** 0.5), weight * len(weight) ** 0.5
+        return lambda x: x.div(vector_norm(x, dim=-1, keepdim=True).hypot_(floor)).mul_(gain)
     return lambda x: rms_norm(x, weight.shape, weight, epsilon) if x.dtype == weight.dtype else module(x)
 
 

@@ -52,7 +52,7 @@ def one_step(model, rows=8):
     return operators
 
 
-@pytest.mark.parametrize(("adapt", "most", "most_kernels"), [(lambda model: model, 52, 32), (with_lora, 60, 40)])
+@pytest.mark.parametrize(("adapt", "most", "most_kernels"), [(lambda model: model, 44, 26), (with_lora, 52, 34)])
 def test_a_layer_takes_fewer_operators_than_in_generate(adapt, most, most_kernels):
     models = [adapt(lively(num_hidden_layers=layers)).eval() for layers in (1, 2)]
     one, two = map(one_step, models)
