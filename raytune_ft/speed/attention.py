@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from raytune_ft.speed.kernels import FLASH, FLASH_BACKWARD, attention_gradient_dtype
 from raytune_ft.speed.tree import Block, Tree, attention_blocks
 
 FOLD = "raytune_ft_fold"  # the keyword that carries a Fold down to the layers, and the attention function's name
@@ -22,8 +23,6 @@ CPU_BLOCK, _GPU_BLOCK = 128, 1024  # a GPU pays more for another call than for m
 CPU_CAUSAL_FROM = 1024
 # Not cuDNN's, which builds a graph for each new shape: every tree has its own.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
-_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ class _MaskedBlocks(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: _Layout, scale: float | None) -> Tensor:
         output, log_totals = query.new_empty(query.shape), []
         for _, mask, (q, out), (k, v) in _by_block(layout, (query, output), (key, value)):
-            result, log_total = _FLASH(q, k, v, attn_mask=mask, scale=scale)
+            result, log_total = FLASH(q, k, v, attn_mask=mask, scale=scale)
             out.copy_(result)
             log_totals.append(log_total)
         ctx.save_for_backward(query, key, value, output, *log_totals)
@@ -154,13 +153,16 @@ class _MaskedBlocks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, *log_totals = ctx.saved_tensors
-        of_query = torch.empty_like(output)
+        of_query, dtype = torch.empty_like(output), attention_gradient_dtype(query)
+        gradient, query, key, value, output = (x.to(dtype) for x in (gradient, query, key, value, output))
         of_key, of_value = (
             x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (key, value)
         )
         blocks = _by_block(ctx.layout, (gradient.contiguous(), query, output, of_query), (key, value))
         for (keys, mask, (of_out, q, out, of_q), (k, v)), log_total in zip(blocks, log_totals, strict=True):
-            found = _FLASH_BACKWARD(of_out, q, k, v, out, log_total, 0.0, False, attn_mask=mask, scale=ctx.scale)
+            found = FLASH_BACKWARD(
+                of_out, q, k, v, out, log_total, 0.0, False, attn_mask=mask.to(dtype), scale=ctx.scale
+            )
             of_q.copy_(found[0])
             for total, part in zip((of_key, of_value), found[1:], strict=True):
                 total.index_add_(0, keys, part.transpose(1, 2).sum(0, dtype=total.dtype))

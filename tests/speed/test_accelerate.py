@@ -150,7 +150,7 @@ def backward_without_a_kernel(*_, **__):
     ("part", "fault", "reason"),
     [
         ("loss head", (fused.LogitShape, "apply_", lambda self, logits: logits), "loss head failed its check"),
-        ("prefix sharing", (attention, "_FLASH_BACKWARD", backward_without_a_kernel), "no kernel image"),
+        ("prefix sharing", (attention, "FLASH_BACKWARD", backward_without_a_kernel), "no kernel image"),
         ("fused layers", (layers, "rms_norm", lambda x, *_: x), "fused layers failed their check"),
     ],
 )

@@ -8,7 +8,7 @@ from raytune_ft.stage.folder import StageFolder
 from raytune_ft.training.checkpoints import matmul_kernels
 from tests.speed.families import model_of
 
-OTHER = dict.fromkeys(kernels.DEFAULT, "other")
+OTHER = dict.fromkeys(kernels.PRODUCTS, "other") | {"attention_gradient": "torch"}
 
 
 @pytest.fixture
@@ -47,6 +47,27 @@ def test_a_clearly_quicker_kernel_is_chosen_and_measured_once(machine, wide_mode
     machine.calls.clear()
     assert kernels.best_for(wide_model) == expected
     assert not machine.calls
+
+
+def test_a_kernel_is_not_judged_by_its_first_calls(machine, wide_model, monkeypatch):
+    def cold_at_first(x, weight):
+        machine.now += 5.0 if machine.calls.count("torch") <= 5 else 0.5
+
+    monkeypatch.setitem(kernels.KERNELS, "other", cold_at_first)
+    assert kernels.best_for(wide_model) == OTHER
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(2.0, torch.float32), (0.5, torch.bfloat16)])
+def test_16_bit_attention_takes_its_gradient_in_float32_where_that_is_quicker(
+    machine, wide_model, monkeypatch, seconds, expected
+):
+    def backward(gradient, *_):
+        machine.now += seconds if gradient.dtype == torch.bfloat16 else 1.0
+
+    monkeypatch.setattr(kernels, "FLASH_BACKWARD", backward)
+    kernels.use(kernels.best_for(wide_model))
+    assert kernels.attention_gradient_dtype(torch.ones(1).bfloat16()) == expected
+    assert kernels.attention_gradient_dtype(torch.ones(1).double()) == torch.float64
 
 
 def test_a_damaged_cache_is_measured_again(machine, wide_model, tmp_path):

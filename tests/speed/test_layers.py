@@ -193,9 +193,10 @@ def test_a_wrong_gradient_is_caught_at_start_up(monkeypatch):
 
 
 @pytest.mark.parametrize("name", list(kernels.KERNELS))
-def test_every_kernel_gives_the_same(name, products, monkeypatch):
-    monkeypatch.setattr(kernels, "_in_use", dict.fromkeys(kernels.DEFAULT, name))
-    assert assert_same_when_fused(model_of("llama"), products)
+@pytest.mark.parametrize("adapt", [lambda model: model, with_lora])
+def test_every_kernel_gives_the_same(name, adapt, products, monkeypatch):
+    monkeypatch.setattr(kernels, "_in_use", dict.fromkeys(kernels.PRODUCTS, name))
+    assert assert_same_when_fused(adapt(model_of("llama")), products)
 
 
 def test_fused_layers_outlast_changes_of_mode(tiny_llama):

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytune_ft.speed import attention
+from raytune_ft.speed import attention, kernels
 from raytune_ft.speed.head import token_logprobs
 from raytune_ft.speed.sharing import is_shared, share_prefixes
-from tests.speed.families import branching_batch, count_tokens, model_of, with_lora
+from tests.speed.families import assert_same_tensors, branching_batch, count_tokens, gradients, model_of, with_lora
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +95,27 @@ def test_packed_and_long_rows_get_their_own_logits_and_no_square_mask(twins, len
     assert max(len(mask) for mask in masks) <= attention.CPU_BLOCK
 
 
+@pytest.mark.parametrize(("kernel", "dtype"), [("torch", torch.bfloat16), ("float32", torch.float32)])
+def test_16_bit_attention_has_the_plain_gradients_on_either_kernel(kernel, dtype, monkeypatch):
+    model, dtypes = model_of("llama"), set()
+
+    def found():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(ALIKE, labels=ALIKE, use_cache=False).loss
+        return gradients(model, loss)
+
+    def backward(gradient, *args, **kwargs):
+        dtypes.add(gradient.dtype)
+        return kernels.FLASH_BACKWARD(gradient, *args, **kwargs)
+
+    expected = found()
+    assert share_prefixes(model).enabled
+    monkeypatch.setattr(kernels, "_in_use", {"attention_gradient": kernel})
+    monkeypatch.setattr(attention, "FLASH_BACKWARD", backward)
+    assert_same_tensors(found(), expected, 0.06)
+    assert dtypes == {dtype}
+
+
 def test_rope_that_depends_on_the_width_gets_plain_rows_when_wide():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = model_of("llama", rope_parameters=rope, max_position_embeddings=16)
@@ -132,7 +153,7 @@ def test_the_check_tells_rounding_from_a_wrong_mask(dtype, monkeypatch):
 
 def test_eager_attention_is_honoured(monkeypatch):
     model = model_of("llama", attn_implementation="eager")
-    for kernel in ("_FLASH", "scaled_dot_product_attention"):
+    for kernel in ("FLASH", "scaled_dot_product_attention"):
         monkeypatch.setattr(attention, kernel, None)
     assert share_prefixes(model).enabled
 
