@@ -1,6 +1,7 @@
 """The frozen base model that a worker keeps from one LoRA stage to the next, so that it is loaded and quantised once.
 
 Each stage gets modules of its own, since PEFT, TRL and the fast path all change them. Only the tensors are shared.
+The tokenizer is kept too, since loading one from the hub takes several requests even when it is cached.
 """
 
 import copy
@@ -25,6 +26,7 @@ class _Kept:
 
 
 _kept: _Kept | None = None
+_tokenizers: list[tuple[object, Any]] = []  # at most one, with its key
 _is_keeping = False
 
 
@@ -37,6 +39,7 @@ def keeping() -> Iterator[None]:
         yield
     finally:
         _is_keeping = False
+        _tokenizers.clear()
         forget()
 
 
@@ -60,6 +63,15 @@ def loaded(key: object, load: Callable[[], Any]) -> Any:
     if _is_keeping:
         _kept = _Kept(key, _with_new_modules(model), _samples(model))
     return model
+
+
+def tokenizer(key: object, load: Callable[[], Any]) -> Any:
+    """As `loaded`. TRL changes a tokenizer's settings, so each stage gets a copy."""
+    if not _is_keeping:
+        return load()
+    if not _tokenizers or _tokenizers[0][0] != key:
+        _tokenizers[:] = [(key, load())]
+    return copy.deepcopy(_tokenizers[0][1])
 
 
 def _tensors(model: Any) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import TrainableTokensWrapper
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -104,9 +105,14 @@ def with_adapter(model: Any, spec: ModelSpec, *, trainable: bool = False) -> Any
 def ready_for_trl(model: Any) -> Any:
     """TRL's losses read the output head's `bias`, which PEFT's wrapper for trained tokens doesn't pass on.
 
-    And the Trainer resumes with `load_adapter`, which would read the file onto the first GPU.
+    The Trainer resumes with `load_adapter`, which would read the file onto the first GPU. And at each checkpoint PEFT
+    would ask the hub's main branch whether the embeddings were resized, which beneath our adapters they never are.
     """
     model.load_adapter = partial(model.load_adapter, torch_device="cpu")
+    adapted = (
+        isinstance(each, BaseTunerLayer) for each in (model.get_input_embeddings(), model.get_output_embeddings())
+    )
+    model.save_pretrained = partial(model.save_pretrained, save_embedding_layers=any(adapted) and "auto")
     if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         vars(head)["bias"] = head.original_module.bias
     return model

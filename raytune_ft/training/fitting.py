@@ -9,6 +9,7 @@ from transformers import PrinterCallback, set_seed
 
 from raytune_ft.core.errors import InputError, Interrupted, Paused
 from raytune_ft.core.files import read_rows
+from raytune_ft.models import kept_base
 from raytune_ft.models.devices import Device
 from raytune_ft.models.hub_kernels import hub_kernel_options
 from raytune_ft.models.loading import trains_towers
@@ -39,7 +40,7 @@ def fit(stage: TrainingStage, context: StageContext) -> StageResult:
     task, device = context.task, Device(context.device)
     context.stop_if_requested()
     context.report(phase="loading")
-    tokenizer = load_tokenizer(task.source)
+    tokenizer = kept_base.tokenizer(task.source, lambda: load_tokenizer(task.source))
     prepared = prepared_rows(stage, tokenizer, context)
     schedule = schedule_of(stage, prepared, tokenizer, context)
     arguments = build_arguments(stage, schedule, device, task.seed, task.folder.checkpoints)

@@ -8,6 +8,7 @@ import pytest
 
 from raytune_ft.models import kept_base, loading
 from raytune_ft.models.devices import Device
+from raytune_ft.models.tokenizers import load_tokenizer
 from raytune_ft.speed import fused, sharing
 from raytune_ft.stage.model_settings import ModelSpec
 from tests.jobs import logged, run_here, sums, write_job, write_rows
@@ -70,3 +71,16 @@ def test_loading_another_model_frees_the_kept_one(tiny_llama):
         loading.load_base(ModelSpec(path=tiny_llama), CPU)
         loading.load_model(ModelSpec(path=tiny_llama), CPU, trainable=True)
         assert kept_base.size() == 0
+
+
+def test_each_stage_gets_its_own_copy_of_a_tokenizer_that_was_read_once(tiny_llama):
+    read = mock.Mock(side_effect=lambda: load_tokenizer(ModelSpec(path=tiny_llama)))
+    with kept_base.keeping():
+        first = kept_base.tokenizer("one", read)
+        size = len(first)
+        first.add_tokens(["<new>"])
+        assert len(kept_base.tokenizer("one", read)) == size
+        assert read.call_count == 1
+        kept_base.tokenizer("another", read)
+    kept_base.tokenizer("another", read)
+    assert read.call_count == 3

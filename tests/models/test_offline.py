@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 
 import raytune_ft
 from raytune_ft.core.errors import InputError
 from raytune_ft.data.sources import hub_commit
+from raytune_ft.models.loading import ready_for_trl
 from tests.jobs import sums, write_job, write_rows
 from tests.tiny import tiny_model
 
@@ -60,6 +62,18 @@ def test_a_cached_adapter_is_trained_on_and_exported(cache, waits, tmp_path, tin
     status = raytune_ft.run(job, out=tmp_path / "run", in_process=True)
     assert [stage["state"] for stage in status["stages"].values()] == ["done", "done"]
     assert sum(waits) < 30
+
+
+@pytest.mark.parametrize(("target", "saves_embeddings"), [("q_proj", False), ("embed_tokens", True)])
+@pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|tie_word_embeddings)")
+def test_saving_an_adapter_asks_the_hub_nothing(tmp_path, monkeypatch, target, saves_embeddings):
+    asked = []
+    monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *file: asked.append(file))
+    model = ready_for_trl(get_peft_model(tiny_model(), LoraConfig(r=4, target_modules=[target])))
+    model.peft_config["default"].base_model_name_or_path = "lab/base"
+    model.save_pretrained(tmp_path)
+    assert not asked
+    assert any("base_layer" in name for name in load_file(tmp_path / "adapter_model.safetensors")) == saves_embeddings
 
 
 def test_what_is_not_cached_is_named(cache, tmp_path):
