@@ -20,7 +20,7 @@ class _Kept:
     samples: list[Any]
 
     def is_unchanged(self) -> bool:
-        """A stage may have cast, resized or repacked the weights, or merged an adapter into them."""
+        """A stage may have cast or resized the weights, or merged an adapter into them."""
         pairs = zip(self.samples, _samples(self.model), strict=True)
         return all(form == now and values.equal(theirs) for (form, values), (now, theirs) in pairs)
 

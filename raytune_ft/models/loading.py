@@ -26,6 +26,7 @@ from raytune_ft.models.hub_kernels import hub_kernel_options
 from raytune_ft.models.identity import adapter_base, adapter_config
 from raytune_ft.models.tokenizers import load_config
 from raytune_ft.models.weights import DEQUANTISED, adapter_folder
+from raytune_ft.speed.checks import keep_4_bit_trainable
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import read_origin
 
@@ -164,6 +165,7 @@ def _load(
         raise InputError(f"model '{spec.path}' can't be loaded: {first_line(error)}") from error
     if missing := sorted(set(found["missing_keys"]) - {new_weight}):  # Transformers would fill them with random numbers
         raise InputError(f"model '{spec.path}' lacks {len(missing)} of its weights, such as {missing[0]}")
+    keep_4_bit_trainable(model)
     return model.to(place) if place.type == "mps" else model
 
 

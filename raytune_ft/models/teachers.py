@@ -62,8 +62,4 @@ def _sharing_weights_with(model: Any) -> Any:
     """New modules around the same frozen tensors, so that neither model ever switches adapters."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     shared = [*frozen, *(weight.quant_state for weight in frozen if hasattr(weight, "quant_state"))]
-    twin = copy.deepcopy(model, {id(each): each for each in shared})
-    for module in twin.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):  # it would repack the student's 4-bit weights for inference
-            module.support_avx512bf16_for_cpu = False
-    return twin
+    return copy.deepcopy(model, {id(each): each for each in shared})

@@ -9,7 +9,7 @@ from trl import DistillationTrainer, GRPOTrainer
 
 from raytune_ft.speed import kernels, trl_compat
 from raytune_ft.speed.allocator import keep_freed_memory
-from raytune_ft.speed.checks import FastPath, basic_obstacle, causal_lm
+from raytune_ft.speed.checks import FastPath, basic_obstacle, causal_lm, keep_4_bit_trainable
 from raytune_ft.speed.fused import LabelledForward, checked_forward, has_fused_head
 from raytune_ft.speed.layers import fuse_layers, plain_forwards
 from raytune_ft.speed.sampling.grpo import install as install_sampler
@@ -71,6 +71,7 @@ def _accelerate(trainer: Any, choice: kernels.Choice | None) -> FastPath:
 
 def _speed_up_model(model: Any) -> Iterator[str]:
     """Each part is checked on top of those before it. Yields the reason for each that falls back."""
+    keep_4_bit_trainable(model)
     if reason := share_prefixes(model).reason:
         yield f"no prefix sharing: {reason}"
     if has_fused_head(lm := causal_lm(model)):

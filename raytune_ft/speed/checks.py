@@ -106,13 +106,22 @@ def widest_exact_batch(config: Any) -> int | None:
     return None
 
 
+def keep_4_bit_trainable(model: nn.Module) -> None:
+    """On a CPU with AVX512-BF16, bitsandbytes repacks a 4-bit layer for good at its first pass in evaluation mode.
+
+    The layer then multiplies in bf16, and passes no gradient back to its input.
+    """
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Passes made in here draw no random numbers and leave no gradients."""
     modes = [(module, module.training) for module in model.modules()]
     for module, _ in modes:
-        # In evaluation mode, bitsandbytes may repack 4-bit weights into a form that can't be trained.
-        module.training = hasattr(module, "compute_dtype")
+        module.training = False
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield

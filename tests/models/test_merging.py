@@ -28,9 +28,7 @@ FAMILIES = {
 
 def logits(spec):
     with torch.no_grad():
-        model = load_model(spec, CPU)
-        # In eval mode, some CPUs repack NF4 weights and multiply in bf16.
-        return model.train(bool(spec.quantize))(IDS).logits
+        return load_model(spec, CPU)(IDS).logits
 
 
 def adapter_on(base, folder, quantize=None, **lora):

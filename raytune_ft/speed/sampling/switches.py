@@ -29,8 +29,7 @@ def replaced(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 @contextmanager
 def evaluating(modules: Iterable[Any]) -> Iterator[None]:
     """No gradients and no dropout. Unlike `checks.undisturbed`, it lets the random state move on."""
-    # On some CPUs, a 4-bit layer in eval mode repacks its weights for good, and can't be trained through afterwards.
-    training = (module for module in modules if module.training and "compute_dtype" not in vars(module))
+    training = (module for module in modules if module.training)
     # Tensors made in inference mode could not be updated by a later call outside it.
     with torch.inference_mode(False), torch.no_grad(), replaced((module, "training", False) for module in training):
         yield
