@@ -65,7 +65,7 @@ def evaluate(
     env: str | None = None,
     settings: Overrides = None,
     url: str | None = None,
-    episodes: int = 5,
+    episodes: int | None = None,
     benchmarks: Sequence[str] = (),
     limit: int | None = None,
     shots: int | None = None,
@@ -87,6 +87,10 @@ def evaluate(
     from raytune_ft.pipeline import inference
     from raytune_ft.report.progress import LineWatcher
 
+    if tokenizer and not (data and inference.is_gguf(_name(model))):
+        raise InputError("--tokenizer is for scoring a GGUF file on --data")
+    if episodes is not None and env is None:
+        raise InputError("--episodes is for --env")
     if benchmarks:
         from raytune_ft.pipeline.benchmarks import run_benchmarks
 
@@ -102,8 +106,6 @@ def evaluate(
         raise InputError("give either --env NAME or --data FILE, or else --benchmark NAME")
     if endpoint is not None and not (env or rewards):
         raise InputError("--endpoint needs --env or --reward: a chat API doesn't give the probabilities for a loss")
-    if tokenizer and not (data and inference.is_gguf(_name(model))):
-        raise InputError("--tokenizer is for scoring a GGUF file on --data")
     if env is None and url:
         raise InputError("--url is for --env")
     if env and (rewards or tools or pass_at or out):
@@ -129,7 +131,9 @@ def evaluate(
 
         assert env is not None
         chosen = {"use": env} | ({"url": url} if url else {})
-        limits = {"episodes": episodes} | ({} if max_tokens is None else {"max_answer_tokens": max_tokens})
+        limits = {"episodes": 5 if episodes is None else episodes} | (
+            {} if max_tokens is None else {"max_answer_tokens": max_tokens}
+        )
         every = bool(declared(env, "tasks"))
         asked = inference.episodes_as_trained(
             trained, "--env", chosen, settings, limits, all_tasks=every, trust_remote_code=trust_remote_code

@@ -41,6 +41,8 @@ def export(
     from raytune_ft.pipeline.trust import is_trusted
     from raytune_ft.stage.failures import explain
 
+    if public and push is None:
+        raise InputError("--public is for --push")
     given = {"gguf": gguf, "dtype": dtype, "qlora_base": qlora_base, "verify": verify, "verify_prompts": verify_prompts}
     given_push = None if push is None else {"repo": push, "private": not public}
     tools = {"llama_cpp": llama_cpp, "converter": converter}

@@ -56,7 +56,7 @@ def evaluate(
     model: AnyModel,
     env: Annotated[str | None, typer.Option(metavar="NAME", help="Run full episodes of this environment.")] = None,
     url: Annotated[str | None, typer.Option(help="A remote simulator, in place of the built-in one.")] = None,
-    episodes: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 5,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Episodes for each task; 5 if left out.")] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Score the rows of this file.")] = None,
     rewards: Rewards = None,
     tools: Tools = None,

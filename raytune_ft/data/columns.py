@@ -50,6 +50,10 @@ class Dropped(Exception):
     """A well-formed row that can't be trained on. The message is the reason under which it is counted."""
 
 
+class LabelledFalse(Dropped):
+    """The row's answer is a wrong one."""
+
+
 @lru_cache(maxsize=4096)
 def plain_name(name: object) -> str:
     """`Answer Key`, `answerKey` and `answer_key` are one name, and so are both spellings of an accent."""
@@ -220,7 +224,7 @@ class Fields:
             if (good := VERDICTS.get(str(verdict).strip().casefold())) is None:
                 raise BadRow(f"the verdict should be true or false, yes or no, or 1 or 0, not {verdict!r:.60}")
             if not good:
-                raise Dropped("completion labelled false")
+                raise LabelledFalse("completion labelled false")
 
     def is_multiple_choice(self) -> bool:
         """A reward function's own columns may be called `options`, or `a` and `b`, beside a finished prompt."""

@@ -3,13 +3,12 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from raytune_ft.data.columns import BadRow, Dropped, Fields, is_filled, plain_name
-from raytune_ft.data.feedback import label_column
+from raytune_ft.data.columns import BadRow, Dropped, Fields, LabelledFalse, is_filled, plain_name
+from raytune_ft.data.feedback import feedback_of, label_column
 from raytune_ft.data.long_texts import BoundedRenderer
 from raytune_ft.data.mcq import McqEncoder
 from raytune_ft.data.messages import Message, encoded
@@ -28,6 +27,7 @@ class PromptRow:
     where: str = ""
     is_choice: bool = False  # the reference is an option's number
     question: Question | None = None  # for an `mcq` stage, whose prompt ends just before the digit
+    wrong_column: str | None = None  # it holds an answer with a thumb down, or one that is labelled false
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -36,6 +36,13 @@ class PromptRow:
         own = {plain_name(name): value for name, value in self.values.items() if plain_name(name) in reference}
         digit = reference if self.is_choice else {}  # the file has a letter, or counts otherwise
         return reference | own | self.values | digit | {"prompt": self.prompt.content}
+
+    def has_reference_in(self, column: str | None) -> bool:
+        """False where a reward that reads this column, or else the usual ones, would find only the wrong answer."""
+        if self.wrong_column is None:
+            return True
+        wanted = [column] if column else ["answer", "reference"]
+        return any(name != self.wrong_column and is_filled(self.values.get(name)) for name in wanted)
 
 
 class PromptEncoder:
@@ -89,16 +96,22 @@ def _prompt_row(fields: Fields, kind: Kind, template: str, counting: Callable[[]
         prompt = Prompt(mcq_prompt(template, question.question, question.options), separator=" ", thinking=False)
         reference = DIGITS[question_of(fields, counting).answer] if _is_answered(fields) else None
         return PromptRow(prompt, reference, values, is_choice=True, question=question)
-    if kind == "feedback":
-        label_column(fields.file)  # so that an answer with a thumb down is no reference
-    labelled = None
-    with suppress(BadRow, Dropped):  # a fault in the prompt itself is raised below
-        if isinstance(exchange := supervised_of(fields, template, counting), Exchange):
+    labelled, is_wrong = None, False
+    try:
+        if kind == "feedback" and label_column(fields.file):
+            feedback = feedback_of(fields, template, counting)
+            labelled, is_wrong = _last_turn(feedback), not feedback.label
+        elif isinstance(exchange := supervised_of(fields, template, counting), Exchange):
             labelled = _last_turn(exchange)
+    except (BadRow, Dropped) as fault:  # one in the prompt itself is raised below
+        is_wrong = isinstance(fault, LabelledFalse)
     if labelled and kind != "prompts":
         prompt = labelled[0]
     else:
         prompt = prompt_of(fields, template, "" if kind == "prompts" else "\n")
+    if is_wrong:
+        column = fields.file.chosen.get(fields.first("completion", "answer", "messages") or "")
+        return PromptRow(prompt, None, values, wrong_column=str(column))
     return PromptRow(prompt, labelled[1] if labelled else None, values, is_choice=prompt.thinking is False)
 
 

@@ -1,9 +1,10 @@
 """Generated answers to rows, and their rewards. Training, `eval`, `compare` and `predict` all take this one path."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from raytune_ft.tools.metrics import tool_metrics
 Encode = Callable[[PromptRow], list[int]]
 Rewards = Mapping[str, RewardSpec]
 ROWS_AT_ONCE = 256
+_COMPARING = (ExactAnswer, ReferenceReward)
 
 
 @dataclass(frozen=True)
@@ -132,17 +134,30 @@ def fitted_to(rewards: Rewards, rows: Sequence[PromptRow], kind: str) -> dict[st
     ]
     fitted = dict(rewards)
     for name, spec in rewards.items() if sum(lengths) > 0 and kind != "grpo" else ():
-        if isinstance(spec.checked, ExactAnswer | ReferenceReward) and spec.checked.column in (None, "answer"):
+        reward = spec.checked
+        if isinstance(reward, _COMPARING) and reward.column == type(reward).model_fields["column"].default:
             fitted[name] = spec.model_copy(update={"column": "reference"})
-    return for_rows(fitted, columns)
+    return for_rows(fitted, (own for row, own in zip(rows, columns, strict=True) if row.has_reference_in(None)))
+
+
+def _applying(rewards: Rewards, row: PromptRow) -> tuple[str, ...]:
+    """A reward that compares with a reference gives no score where the row has only a wrong answer."""
+    if row.wrong_column is None:
+        return tuple(rewards)
+    return tuple(
+        name
+        for name, spec in rewards.items()
+        if not isinstance(spec.checked, _COMPARING) or row.has_reference_in(spec.checked.column)
+    )
 
 
 def check_rewards(rewards: Rewards, env: EnvSpec | None, rows: Iterable[PromptRow]) -> None:
     """Raises InputError for the first row that a reward could not score, before any answer is paid for."""
-    check = row_checker(rewards, env)
+    checker = cache(lambda names: row_checker({name: rewards[name] for name in names}, env))
+    checker(tuple(rewards))  # a reward that can't be loaded is no row's fault
     for row in rows:
         try:
-            check(row.columns)
+            checker(_applying(rewards, row))(row.columns)
         except InputError as error:
             raise InputError(f"{row.where}: {error}") from error
 
@@ -155,7 +170,13 @@ def score_answers(
         (row.columns | each.columns, [each.text], None if each.ids is None else [each.ids])
         for row, each in zip(rows, answers, strict=True)
     ]
-    scores = score_groups(scorers, rewards, env, groups).result()
+    places = defaultdict(list)
+    scores: dict[int, dict[str, Any]] = {}
+    for place, row in enumerate(rows):
+        places[_applying(rewards, row)].append(place)
+    for names, some in places.items():
+        found = score_groups(scorers, {name: rewards[name] for name in names}, env, [groups[at] for at in some])
+        scores.update(zip(some, found.result(), strict=True))
     labelling = {name: spec.checked for name, spec in rewards.items() if isinstance(spec.checked, Label)}
     return [
         ScoredAnswer(
@@ -164,16 +185,17 @@ def score_answers(
             reference=row.reference,
             answer=each.text,
             cut_off=each.cut_off,
-            rewards={name: own[name][0] for name in rewards},
+            rewards={name: scores[place].get(name, [None])[0] for name in rewards},
             labels={
                 name: (reward.expected_label(row.columns), reward.given_label(each.text))
                 for name, reward in labelling.items()
+                if name in scores[place]
             },
             row=row.values,
             metrics=each.metrics,
             messages=each.messages,
         )
-        for row, each, own in zip(rows, answers, scores, strict=True)
+        for place, (row, each) in enumerate(zip(rows, answers, strict=True))
     ]
 
 

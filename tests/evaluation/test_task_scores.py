@@ -9,9 +9,10 @@ from raytune_ft.config.job import load_job, read_job
 from raytune_ft.core.errors import InputError, Interrupted
 from raytune_ft.core.files import read_rows
 from raytune_ft.core.pools import InProcessPool
-from raytune_ft.data.prompt_rows import PromptRow
+from raytune_ft.data.prompt_rows import PromptRow, prompt_rows
 from raytune_ft.data.shapes import Prompt
-from raytune_ft.evaluation.answers import Answer, fitted_to, read_answers, score_answers
+from raytune_ft.data.sources import as_sources
+from raytune_ft.evaluation.answers import Answer, check_rewards, fitted_to, read_answers, score_answers
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.judging import final_value
 from raytune_ft.pipeline.sweep.plan import SweepPlan
@@ -155,6 +156,34 @@ def test_a_files_own_answer_counts_only_as_the_end_of_its_completion(completion,
     assert scored.rewards == {"exact_answer": 1, "token_f1": 1}
 
 
+def test_a_column_that_a_reward_names_is_the_one_that_it_reads():
+    rows = [PromptRow(Prompt("Well?"), "billing", {"answer": "We have refunded it."})]
+    rewards = fitted_to({"f1": RewardSpec(use="token_f1", column="answer")}, rows, "sft")
+    [scored] = score_answers(InProcessPool(Scorers), rewards, None, rows, [Answer("We have refunded it.")])
+    assert scored.rewards == {"f1": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "column", "up", "down"),
+    [("feedback", "completion", "like", "dislike"), ("feedback", "answer", 1, 0), ("sft", "completion", True, False)],
+)
+def test_an_answer_with_a_thumb_down_is_no_reference(tmp_path, kind, column, up, down):
+    given = [{"prompt": "Sky?", column: "blue", "label": up}, {"prompt": "Grass?", column: "red", "label": down}]
+    rows = list(prompt_rows(as_sources(write_rows(tmp_path / "rows.jsonl", given)), kind))
+    rewards = fitted_to({use: RewardSpec(use=use) for use in ("exact_answer", "token_f1", "label")}, rows, "kto")
+    check_rewards(rewards, None, rows)
+    scored = score_answers(InProcessPool(Scorers), rewards, None, rows, [Answer("blue"), Answer("red")])
+    assert [set(each.rewards.values()) for each in scored] == [{1}, {None}]
+
+
+def test_a_row_with_a_thumb_down_is_scored_by_its_right_answer_if_it_has_one(tmp_path):
+    given = [{"prompt": "Grass?", "completion": "red", "answer": "green", "label": label} for label in (False, True)]
+    rows = list(prompt_rows(as_sources(write_rows(tmp_path / "rows.jsonl", given)), "feedback"))[:1]
+    rewards = {use: RewardSpec(use=use) for use in ("exact_answer", "token_f1")}
+    [scored] = score_answers(InProcessPool(Scorers), rewards, None, rows, [Answer("green")])
+    assert scored.rewards == {"exact_answer": 1, "token_f1": 1}
+
+
 def test_no_model_is_evaluated_on_the_same_rows_twice(tmp_path, tiny_llama, sampled, monkeypatch):
     losses, token_losses = [], held_out.token_losses
     monkeypatch.setattr(held_out, "token_losses", lambda *given: losses.append(1) or token_losses(*given))
@@ -223,3 +252,10 @@ def test_check_warns_of_scores_that_would_mislead(tmp_path, tiny_llama):
     warnings = " ".join(raytune_ft.check(write_job(tmp_path, tiny_llama, {"one": stage})).stages["one"].warnings)
     for words in ("gives 0 to the rows' own answers", "raise eval.max_answer_tokens", "are trained on", "can't act"):
         assert words in warnings
+
+
+@pytest.mark.parametrize("given", [{"episodes": 3}, {"tokenizer": "mine"}])
+@pytest.mark.parametrize("scored_on", [{"data": "rows.jsonl"}, {"benchmarks": ["arc_easy"]}])
+def test_a_flag_that_could_not_act_is_refused(tiny_llama, given, scored_on):
+    with pytest.raises(InputError, match=f"--{next(iter(given))} is for"):
+        raytune_ft.evaluate(tiny_llama, **given, **scored_on)
