@@ -70,6 +70,8 @@ class ExactAnswer(Reward):
         """Where conclusions are marked, all must be right, so that listing several gains nothing."""
         if _is_mathematics(expected):
             return self._has_equal_mathematics(answer, as_latex(expected), as_latex(question))
+        if ". " in expected:  # the full stop of "St. Louis" ends no sentence
+            answer = re.sub(re.escape(expected), lambda found: found[0].replace(". ", " "), answer, flags=re.IGNORECASE)
         conclusions = marked(answer) or next(filter(None, announced(answer)), [answer])
         if _is_letter(expected):
             return all(_letters(text) == _letters(expected) for text in conclusions)

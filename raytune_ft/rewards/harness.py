@@ -184,11 +184,22 @@ def _run_with_tests(job: dict[str, Any], module: types.ModuleType) -> None:
             result = unittest.defaultTestLoader.loadTestsFromTestCase(thing).run(unittest.TestResult())
             assert result.wasSuccessful() and ("skip" in source.lower() or not result.skipped)
         elif isinstance(thing, type) and name.startswith("Test"):
+            _fixture(thing, "setup_class", thing)
             for method in dir(thing):
                 if method.startswith("test"):
-                    _call(getattr(thing(), method))
+                    test = getattr(instance := thing(), method)
+                    _fixture(instance, "setup_method", test)
+                    _call(test)
+                    _fixture(instance, "teardown_method", test)
         elif (name == "test" or name.startswith("test_")) and callable(thing):
             _call(thing)
+
+
+def _fixture(owner: Any, name: str, argument: Any) -> None:
+    """As pytest calls it: with the argument if it takes one."""
+    if function := getattr(owner, name, None):
+        takes = function.__code__.co_argcount - isinstance(function, types.MethodType)
+        function(*[argument][:takes])
 
 
 def _call(test: Callable[[], Any]) -> None:

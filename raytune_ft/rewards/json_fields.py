@@ -57,7 +57,7 @@ class JsonFields(ReferenceReward):
 
 
 def _json_in(text: str) -> Any:
-    """The object or array that is the text, is fenced in it, or stands alone among its prose; else None."""
+    """The object or array that is the text or is fenced in it, or the one object among its prose; else None."""
     text = first_block(text, ("json",)) or text
     for candidate in (text, text[text.find("{") : text.rfind("}") + 1]):
         try:

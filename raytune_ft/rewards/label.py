@@ -15,7 +15,7 @@ from raytune_ft.rewards.conclusions import announced, marked
 from raytune_ft.rewards.reference import ReferenceReward
 from raytune_ft.rewards.text_overlap import UNSPACED
 
-_DECORATION = " \t\n\"'`*_.,:;!?()[]{}<>“”‘’«»•。"
+_DECORATION = " \t\n\"'`*_.,:;!?()[]{}“”‘’«»•。"
 _NEGATION = r"\b(?:not|non|never|neither|nor|\w+n['’]t|rather than|instead of) (?:(?:an?|the|about) )?"
 _PARTS = re.compile(r"[\n,;|、。]|[.!?](?!\w)")
 _LIST_MARK = re.compile(r"^(?:[-•] |\d+\) |(?:or|and|maybe) )+")
@@ -105,4 +105,7 @@ def _key(text: str) -> str:
     """Without case, decoration, or the difference between `card_lost` and "card lost". C# and A- keep their signs."""
     text = unicodedata.normalize("NFKC", text).casefold()
     text = " ".join(re.sub(r"_|(?<=[^\W\d])-(?=[^\W\d])", " ", text).split())
-    return text.strip(_DECORATION) or text
+    bare = text.strip(_DECORATION)
+    if bare.startswith("<") and bare.endswith(">"):  # one alone tells <50K from >50K
+        bare = bare[1:-1].strip(_DECORATION)
+    return bare or text

@@ -200,10 +200,12 @@ def test_no_process_outlives_it(sandbox):
         "if __name__ == '__main__':\n    assert double(2) == 4",
         "async def test_it(): assert double(2) == 4",
         "class TestDouble:\n    def test_it(self): assert double(2) == 4",
+        "class TestDouble:\n    @classmethod\n    def setup_class(cls): cls.n = 2\n"
+        "    def setup_method(self, method): self.m = 4\n    def test_it(self): assert double(self.n) == self.m",
         "import unittest\nclass It(unittest.TestCase):\n    def test_it(self): self.assertEqual(double(2), 4)\n"
         "unittest.main()",
     ],
-    ids=["guarded", "async", "class", "unittest"],
+    ids=["guarded", "async", "class", "fixtures", "unittest"],
 )
 def test_no_usual_form_of_tests_goes_unrun(sandbox, tests):
     codes = ["def double(n): return 2 * n", "def double(n): return n", "def double(n): raise SystemExit(0)"]

@@ -63,6 +63,7 @@ WORDS = [
     ("listen", ["Listen!", box(r"\text{listen}"), "<answer>“listen”</answer>"], ["silent", box("silent")]),
     ("Zürich", ["Zu\u0308rich.", "ZÜRICH"], ["Zug"]),
     ("the well-known Mr. O'Neil", ["Well known Mr O’Neil"], ["O'Neil"]),
+    ("St. Louis", ["The answer is St. Louis. It lies in Missouri.", "st louis"], ["The answer is St. Paul."]),
     ("東京", ["東京。"], ["京都"]),
     ("C#", ["c#", "#### C#"], ["C", "C++"]),
     ("C", [box(r"\text{(C)}")], ["C++", "C#"]),
