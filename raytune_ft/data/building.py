@@ -29,6 +29,7 @@ from raytune_ft.stage.trained_prompts import add_trained_prompts
 
 TRAIN, VALIDATION = "train.arrow", "validation.arrow"
 HELD_OUT_ROWS, PROMPT_ROWS = "held_out.jsonl", "prompt_rows.pickle"
+_REPEAT_BELOW_1 = "left out by a repeat below 1"
 _FEW = 0.1  # the share of rows that may be dropped for their length unasked
 
 
@@ -57,6 +58,8 @@ class Builder:
                 held = self.split.by_fraction(intake, validation, seed)
             elif validation is not None:
                 other = self._read(validation, "validate on", spools)
+                if self.split.rule != "format 1":
+                    _require_same_columns(intake, other)
                 held, seen = self.split.overlap(intake, other)
                 intake.dropped[IN_VALIDATION], other.dropped[TRAINED_BEFORE] = int(held.sum()), int(seen.sum())
                 if held.all():
@@ -71,12 +74,13 @@ class Builder:
                 generator(seed, "documents").shuffle(order)
             train = self._write(TRAIN, intake, order, self.rendering.max_tokens)
             add_trained_prompts(self.folder, trained_hashes(intake, train.rows))
-            intake.dropped["left out by a repeat below 1"] = int((~held).sum()) - chosen
+            intake.dropped[_REPEAT_BELOW_1] = int((~held).sum()) - chosen
             intake.dropped["beyond max_tokens"] = chosen - len(train.rows)
 
             checked = None
             if other is not None:
                 checked = self._write(VALIDATION, other, repeated(other, seen, seed), None)
+                other.dropped[_REPEAT_BELOW_1] = int((~seen).sum()) - len(checked.rows)
             elif held.any():
                 checked = self._write(VALIDATION, intake, np.flatnonzero(held), None)
             if checked:
@@ -205,6 +209,19 @@ class Builder:
         if self.kind == "cpt" and budget and train.totals.tokens < budget - 1:
             warnings.append(f"the data has {train.totals.tokens:,} tokens, fewer than max_tokens ({budget:,})")
         return warnings
+
+
+def _require_same_columns(train: Intake, validation: Intake) -> None:
+    """A validation file without `columns` of its own could be scored on another task than the one that is trained."""
+    if any(source.columns for source, _ in validation.sources):
+        return
+    for source, _ in train.sources:
+        for field, column in source.columns.items():
+            if column in validation.unused:
+                raise InputError(
+                    f"{_names(validation)}: training reads the {field} from '{column}', which these rows have too, but "
+                    f"would not be read from. Give `validation:` its own `columns: {{{field}: {column}}}`"
+                )
 
 
 def _rows_to_show(intake: Intake, rows: Indices) -> list[int]:

@@ -141,3 +141,19 @@ def test_the_system_prompt_that_every_row_has(prepared):
     assert prepared("sft", rows[:1]).report.system_prompt == "Name the queue."
     assert prepared("sft", rows[1:]).report.system_prompt == "Name the queue."
     assert prepared("sft", [rows[0], chat("c", "d"), rows[0]]).report.system_prompt is None
+
+
+def test_a_validation_file_is_not_scored_on_another_column_than_is_trained(prepared, write):
+    def rows(numbers):
+        return [{"question": f"Ticket {n}?", "answer": "We mended it.", "category": "repairs"} for n in numbers]
+
+    task, path = {"columns": {"completion": "category"}}, write("held.jsonl", rows([8, 9]))
+    with pytest.raises(InputError, match=r"its own `columns: \{completion: category\}`"):
+        prepared("sft", rows([1, 2]), validation=as_sources(path), source=task)
+    assert len(prepared("sft", rows([1, 2]), validation=as_sources({"path": path} | task), source=task).validation) == 2
+
+
+def test_validation_rows_that_a_repeat_leaves_out_are_counted(prepared, write):
+    validation = as_sources({"path": write("held.jsonl", tickets(range(4, 8))), "repeat": 0.5})
+    found = prepared("sft", tickets(range(4)), validation=validation).report.validation
+    assert (found["rows"], found["dropped"]) == (2, {"left out by a repeat below 1": 2})
