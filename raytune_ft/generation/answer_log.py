@@ -19,6 +19,7 @@ class Answer:
     cut_off: bool = False
     ids: list[int] | None = None  # a server gives none
     conversation: Conversation | None = None
+    awaits_tool: bool = False  # a server called one of the row's tools, and the stage has none to run
 
     @classmethod
     def of_conversation(cls, done: Trajectory) -> "Answer":
@@ -59,4 +60,4 @@ def _answer(row: dict[str, Any]) -> Answer:
     if talk := row["conversation"]:
         state = talk["state"] and (talk["state"][0], {k: base64.b64decode(v) for k, v in talk["state"][1].items()})
         talk = Conversation(**talk | {"calls": [ToolCall(**call) for call in talk["calls"]], "state": state})
-    return Answer(row["text"], row["cut_off"], row["ids"], talk)
+    return Answer(row["text"], row["cut_off"], row["ids"], talk, row.get("awaits_tool", False))

@@ -109,7 +109,7 @@ class ServerAnswerer:
                 said = self._complete(one.row.prompt.content, one.row.prompt.tools, one.seed)
             except InputError as error:
                 raise InputError(f"{one.row.where}: {error}") from error
-            keep(one.name, Answer(said.text, said.cut_off))
+            keep(one.name, Answer(said.text, said.cut_off, awaits_tool=bool(said.tool_calls)))
 
         if agent is None:
             map_at_once(ask, wanted, self._concurrency)

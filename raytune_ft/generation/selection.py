@@ -54,6 +54,7 @@ class Selection:
             own = [self.weights[name] * value for name in applying if (value := scores[name][place]) is not None]
             faults = {
                 "cut off": answer.cut_off,  # training on it would teach the model to stop in mid-sentence
+                "calls a tool, and the stage has no `tools`": answer.awaits_tool,
                 "empty": not answer.text.strip(),
                 "not scored": self.weights and (not own or len(own) < len(applying)),
                 "a repeat": any(said == other for _, other in usable),

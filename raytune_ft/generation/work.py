@@ -13,7 +13,7 @@ from raytune_ft.core.secrets import resolved
 from raytune_ft.core.stage_paths import stage_in
 from raytune_ft.data.columns import BadRow
 from raytune_ft.data.prompt_rows import PromptRow, each_prompt_row
-from raytune_ft.evaluation.answers import check_rewards
+from raytune_ft.evaluation.answers import check_rewards, fitted_to
 from raytune_ft.generation.answer_log import Answer, AnswerLog
 from raytune_ft.generation.answerers import ModelAnswerer, Sampling, ServerAnswerer, Wanted
 from raytune_ft.generation.selection import Selection
@@ -21,7 +21,6 @@ from raytune_ft.generation.settings import GenerateSettings
 from raytune_ft.models.identity import pin
 from raytune_ft.models.new_tokens import missing_tokens
 from raytune_ft.rewards.service import score_groups
-from raytune_ft.rewards.settings import for_rows
 from raytune_ft.rollouts.endpoint import Endpoint
 from raytune_ft.rollouts.trajectory import CONVERSATION
 from raytune_ft.stage.base import StageContext
@@ -39,7 +38,7 @@ class Generation:
         self._stage, self._context, self._task = stage, context, context.task
         self._answerer = self._make_answerer(is_check)
         self._rows, self._dropped = self._read_prompts()
-        self._rewards = for_rows(stage.rewards, (row.columns for row in self._rows))
+        self._rewards = fitted_to(stage.rewards, self._rows, stage.kind)
 
     def check(self) -> dict[str, Any]:
         """Asks the server nothing."""

@@ -130,6 +130,23 @@ def test_a_conversation_with_tools_becomes_an_sft_row(tmp_path, tiny_llama):
     assert (len(api.requests), made(again, "sft"), again.result().metrics["rewards.total"]) == (2, [row], 7)
 
 
+def test_a_call_that_nothing_can_answer_is_counted_and_no_row(tmp_path, tiny_llama):
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    with scripted_api(lambda messages: "4") as api:
+        api.script.append((200, completion("Let me see: 2", "tool_calls", tool_calls=[call])))
+        stage = run_here(write_job(tmp_path, tiny_llama, {"drafts": asking(tmp_path, api, answers=1)}))["drafts"]
+    assert [row["completion"] for row in made(stage, "sft")] == ["4"]
+    assert stage.result().data.dropped["calls a tool, and the stage has no `tools`"] == 1
+
+
+def test_a_reward_reads_the_column_that_it_reads_in_an_evaluation(tmp_path, tiny_llama):
+    rows = [{"prompt": "My bill?", "completion": "billing", "answer": "We have refunded it."}]
+    settings = {"data": write_rows(tmp_path / "tickets.jsonl", rows), "answers": 1, "rewards": {"f1": "token_f1"}}
+    with scripted_api(lambda messages: "billing") as api:
+        stage = run_here(write_job(tmp_path, tiny_llama, {"drafts": asking(tmp_path, api, **settings)}))["drafts"]
+    assert stage.result().metrics["rewards.f1"] == 1
+
+
 def test_wrong_answers_alone_fail_the_stage(tmp_path, tiny_llama):
     with (
         scripted_api(lambda messages: "0") as api,
