@@ -9,7 +9,10 @@ class Pool(Protocol):
     """Copies of one service. They keep nothing that a call depends on, so any copy can take any item."""
 
     def submit(self, method: str, items: Sequence[Any]) -> Future[list[Any]]:
-        """Calls `service.method(some_items)` on the copies. The future holds one result per item, in order."""
+        """Calls `service.method(some_items)` on the copies. The future holds one result per item, in order.
+
+        Items with the same `lane` go to the same copy, call after call.
+        """
         ...
 
 

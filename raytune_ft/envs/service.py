@@ -25,7 +25,7 @@ class Advance:
     state: State
     give_up: bool = False  # play on to the end with empty answers
     driver: str | None = None  # also ask what this driver would answer
-    lane: int = 0  # tells apart episodes of one world that are played side by side
+    lane: int | None = None  # keeps an episode on one actor, and apart from others of its world
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Visit:
 
 class Simulators:
     def __init__(self) -> None:
-        self._open: dict[tuple[str, str, int, int], Episode] = {}  # only saves replaying
+        self._open: dict[tuple[str, str, int, int | None], Episode] = {}  # only saves replaying
 
     def describe(self, items: list[EnvSpec]) -> list[Description]:
         return [describe(spec) for spec in items]

@@ -1,11 +1,12 @@
 """Pools of Ray actors that host simulators, scorers and tools."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import ray
@@ -77,12 +78,19 @@ class ActorPool:
     def submit(self, method: str, items: Sequence[Any]) -> Future[list[Any]]:
         if not self.actors:
             raise RunError(f"this stage uses {self.name}, but doesn't list them in its `pools`")
-        size = max(1, -(-len(items) // self.size))
-        first, shares = next(_calls), []  # so that small calls don't all queue at one actor
-        for number, start in enumerate(range(0, len(items), size), first):
-            call = number % self.size, method, list(items[start : start + size])
-            shares.append(_waiting.submit(self._collect, *call, self._send(*call)))
-        return _joining.submit(lambda: [result for share in shares for result in share.result()])
+        size, places = max(1, -(-len(items) // self.size)), defaultdict(list)
+        first = next(_calls)  # so that small calls don't all queue at one actor
+        for place, item in enumerate(items):
+            lane = getattr(item, "lane", None)
+            places[(first + place // size if lane is None else lane) % self.size].append(place)
+        calls = [(copy, method, [items[place] for place in own]) for copy, own in places.items()]
+        shares = [_waiting.submit(self._collect, *call, self._send(*call)) for call in calls]
+
+        def in_order() -> list[Any]:
+            results = dict(zip(chain(*places.values()), chain(*(share.result() for share in shares)), strict=True))
+            return [results[place] for place in range(len(items))]
+
+        return _joining.submit(in_order)
 
     def _send(self, copy: int, method: str, items: list[Any]) -> Any:
         return self.actors[copy].call.remote(method, items, Parcel.unpacked)
