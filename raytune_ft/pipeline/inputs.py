@@ -22,6 +22,7 @@ from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.folder import INPUTS
 from raytune_ft.stage.model_settings import ModelSpec
 from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
+from raytune_ft.stage.trained_prompts import TRAINED_PROMPTS
 
 Stats = list[tuple[str, int, int]]  # each file's name, size and time
 
@@ -43,7 +44,11 @@ class Input:
             return data_files(self.path)
         if path.is_file():
             return [path]
-        return [*model_files(path), *sorted(path.glob("additional_chat_templates/*.jinja"))]
+        return [
+            *model_files(path),
+            *path.glob(TRAINED_PROMPTS),
+            *sorted(path.glob("additional_chat_templates/*.jinja")),
+        ]
 
     def to_send(self) -> dict[Path, Path]:
         """Each of its files, and the file to read for it. `submit`'s archive takes a model's files from here too."""

@@ -24,6 +24,7 @@ from raytune_ft.models.identity import adapter_base
 from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.tasks import plan_tasks
+from raytune_ft.stage.trained_prompts import add_trained_prompts, read_trained_prompts
 from tests.jobs import sums, write_job, write_rows
 
 
@@ -316,3 +317,10 @@ def test_no_token_crosses_the_network_in_plain_http_unasked(project, sent):
         sent(job_file, address=address)
     assert sent(job_file, address=address, pass_env=["HF_TOKEN"]).passed == ("HF_TOKEN",)
     assert sent(job_file, "model=a/public", address=address).passed == ()
+
+
+def test_a_model_takes_along_which_prompts_it_was_trained_on(tmp_path, project, tiny_llama, sent):
+    add_trained_prompts(model := shutil.copytree(tiny_llama, project / "earlier"), (7).to_bytes(8, "little"))
+    submission = sent(write_job(project / "jobs", str(model), sft()))
+    shutil.rmtree(project)
+    assert read_trained_prompts(load_job(unpacked(submission, tmp_path / "there")).model.folder).tolist() == [7]
