@@ -8,6 +8,7 @@ import torch
 
 from raytune_ft.core.errors import InputError, RunError
 from raytune_ft.core.files import atomic_folder, write_atomically
+from raytune_ft.data.sources import Source
 from raytune_ft.evaluation.reference import trial_prompts
 from raytune_ft.export import hub
 from raytune_ft.export.card import model_card
@@ -23,11 +24,13 @@ from raytune_ft.stage.origin import read_origin, write_origin
 _MOST_DRIFT = 0.03  # of the largest score
 
 
-def export_reward_model(settings: ExportSettings, spec: ModelSpec, out: Path, device: Device) -> dict[str, Any]:
+def export_reward_model(
+    settings: ExportSettings, spec: ModelSpec, out: Path, device: Device, data: tuple[Source, ...] | None
+) -> dict[str, Any]:
     """Returns the stage's record. The whole model is in memory while it is merged."""
     if settings.gguf or not (origin := read_origin(spec.folder) if spec.folder else {}):
         raise InputError("of sequence classifiers, only a `reward` stage's can be exported, and not as GGUF")
-    rows = [{"input_ids": prompt.ids} for prompt in trial_prompts(spec, settings.verify_prompts, None)[0]]
+    rows = [{"input_ids": prompt.ids} for prompt in trial_prompts(spec, settings.verify_prompts, data)[0]]
     trained = None if settings.verify == "off" else Classifier(spec, device).logits(rows, 1)
     verdict = "not verified: verification is off"
     problems: list[str] = []

@@ -5,10 +5,14 @@ from typing import Any
 from raytune_ft.export.settings import ExportSettings
 from raytune_ft.stage.base import StageContext
 
+_PROGRAMS = ("llama_cpp", "converter")
+
 
 class ExportStage(ExportSettings):
     def identity(self, workers: int) -> dict[str, Any]:
-        return {key: value for key, value in super().identity(workers).items() if key not in ("llama_cpp", "converter")}
+        """Where the programs lie is no part of it, but a converter writes another file than our own writer."""
+        settings = {key: value for key, value in super().identity(workers).items() if key not in _PROGRAMS}
+        return settings | ({"converter": True} if self.converter else {})
 
     def check(self, context: StageContext) -> dict[str, Any]:
         from raytune_ft.export.checking import check_export, check_tokenizer

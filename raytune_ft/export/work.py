@@ -70,7 +70,7 @@ class Export:
             shutil.rmtree(left_by_a_killed_process, ignore_errors=True)
         check_export(settings, self.model, self.out)
         if is_classifier(self.model):
-            return export_reward_model(settings, self.model, self.out, Device(self.device))
+            return export_reward_model(settings, self.model, self.out, Device(self.device), self.data)
         tokenizer = load_tokenizer(self.model)
         self._prompting = Prompting.of(self.model.folder, tokenizer)
         self._prompting.ship(tokenizer)

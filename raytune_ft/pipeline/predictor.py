@@ -17,7 +17,14 @@ from raytune_ft.data.sources import Source
 from raytune_ft.evaluation.answers import ROWS_AT_ONCE, prompt_of
 from raytune_ft.models.identity import fingerprint
 from raytune_ft.pipeline import inference
-from raytune_ft.pipeline.answering import Answerer, answerer, kind_of, newest_with_prompts, rendering_of
+from raytune_ft.pipeline.answering import (
+    Answerer,
+    answerer,
+    kind_of,
+    newest_with_prompts,
+    rendering_of,
+    tools_as_trained,
+)
 
 Answers = list[dict[str, Any]]  # for each row: `text`, `cut_off`, and with top-k `top`
 
@@ -67,7 +74,9 @@ class Predictor:
         """All that decides its answers, with weights by their content. A server is known by its address alone."""
         name, spec = self.candidate.name, self.candidate.spec
         gguf = not self.endpoint and inference.is_gguf(name) and file_digest(inference.gguf_file(name))
-        return [self.endpoint and [self.endpoint, name], gguf, spec and fingerprint(spec), self.max_tokens, self.top_k]
+        model = [self.endpoint and [self.endpoint, name], gguf, spec and fingerprint(spec)]
+        tools = tools_as_trained(newest_with_prompts(self.candidate.origin), self.candidate.is_trusted)
+        return [*model, self.max_tokens, self.top_k, *(tool.fingerprint() for tool in tools)]
 
     def rows(self, source: Source) -> Iterator[tuple[Row, PromptRow | BadRow | Dropped]]:
         trained = newest_with_prompts(self.candidate.origin)

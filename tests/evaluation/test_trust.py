@@ -7,6 +7,8 @@ import pytest
 import raytune_ft
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json, write_json
+from raytune_ft.core.isolation import isolated
+from raytune_ft.pipeline.predictor import Predictor
 from tests.rollouts.api import scripted_api
 
 MARKS = "open(__file__ + '.ran', 'w').close()\n\ndef thing(completions, **_):\n    return [1.0]\n"
@@ -56,3 +58,13 @@ def test_what_it_would_need_is_refused(copied, triage, tmp_path, named):
         else:
             raytune_ft.compare(model, model, data=rows)
     assert not (tmp_path / "theirs.py.ran").exists()
+
+
+def test_predictions_are_made_anew_once_a_tool_has_changed(copied, tmp_path):
+    def key(result):
+        (tmp_path / "desk.py").write_text(f'def look() -> str:\n    """Looks."""\n    return "{result}"\n')
+        with isolated():
+            return Predictor(str(model), trust_remote_code=True).key()
+
+    model = copied(tools=[{"use": f"{tmp_path}/desk.py:look"}])
+    assert key("one") == key("one") != key("another")

@@ -392,5 +392,7 @@ def test_a_named_converter_is_used_for_any_model(base, tmp_path, without_llama_c
 
 def test_where_the_tools_lie_is_not_part_of_the_key():
     plain = ExportStage(gguf="q8_0")
-    assert ExportStage(gguf="Q8_0", llama_cpp="a", converter="b.py").identity(1) == plain.identity(1)
+    assert ExportStage(gguf="Q8_0", llama_cpp="a").identity(1) == plain.identity(1)
+    one, other = (ExportStage(gguf="q8_0", converter=script).identity(1) for script in ("a.py", "b.py"))
+    assert one == other != plain.identity(1)
     assert ExportStage(gguf="f16").identity(1) != plain.identity(1)

@@ -77,6 +77,8 @@ def key_in_use(stage: Stage, job: Job, start_key: str, today: str, store: RunSto
 def stage_key(stage: Stage, job: Job, start_key: str) -> str:
     workers = job.resources.workers
     settings = stage.identity(workers)
+    if stage.kind == "export":
+        settings.pop("converter", None)
     if isinstance(stage, TrainingStage):
         train = {name: value for name, value in stage.train.model_dump().items() if not name.startswith(_TRAIN_OUTSIDE)}
         settings = {name: value for name, value in settings.items() if SETTINGS.get(name, ...) != value}
