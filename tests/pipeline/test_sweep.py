@@ -10,6 +10,7 @@ import pytest
 from raytune_ft.config.job import load_job, read_job
 from raytune_ft.config.sweep import Sweep
 from raytune_ft.core.errors import InputError, Paused
+from raytune_ft.core.files import write_atomically
 from raytune_ft.evaluation.metrics import interval
 from raytune_ft.launch import searchers
 from raytune_ft.pipeline.store import RunStore
@@ -232,6 +233,20 @@ def test_a_trial_that_pauses_learns_what_an_unbroken_run_does(tmp_path, tiny_lla
         assert task.folder.last_step()["step"] == step and task.folder.row_metrics(rung).exists()
     run_task(job, replace(task, rungs=Rungs(RUNG_SHARES)))
     assert logged(task.folder, "grad_norm") == pytest.approx(logged(run_here(file)["it"], "grad_norm"), rel=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "state"), [("these", "done"), ("others", "failed")])
+def test_a_trial_that_holds_out_other_rows_is_not_ranked(plan, rows, state):
+    queue = TrialQueue(plan(metric="eval.rewards.progress"))
+    for held_out in ("these", rows):
+        trial = queue.start_next()
+        write_atomically(queue.folder(trial).held_out_rows, held_out)
+        queue.finish(trial, "done", float(trial.number), None)
+    assert (trial.state, queue.ledger.best.number) == (state, int(state == "done"))
+
+
+def test_fresh_episodes_for_a_metric_over_rows_are_warned_of(plan):
+    assert "confirm_episodes does nothing" in plan(metric="eval.rewards.progress", confirm_episodes=3).warnings()[0]
 
 
 def test_only_a_finished_trial_can_win():

@@ -123,6 +123,8 @@ class SweepPlan:
                 )
             elif all(len(set(one)) > 1 for one in zip(*weights, strict=True)):
                 warnings.append("GRPO's normalisation cancels the weights' common scale, so one of them can stay fixed")
+        if self.sweep.confirm_episodes and not self.is_episodic(self.sweep.metric):
+            warnings.append(f"confirm_episodes does nothing, since {self.sweep.metric} comes from validation rows")
         if self.sweep.trial_budget <= self.sweep.grid_size and self.sweep.gridded:
             warnings.append(f"the grid has {self.sweep.grid_size} points, more than sweep.trials leaves room for")
         return warnings

@@ -8,6 +8,11 @@ from raytune_ft.pipeline.sweep.search import Suggest, next_params
 from raytune_ft.stage.base import Rungs
 from raytune_ft.stage.folder import StageFolder
 
+_OTHER_ROWS = (
+    "its validation rows are not those of trial 0, since an earlier stage trained on other prompts. "
+    "Give the stage a `validation:` file whose prompts no stage trains on"
+)
+
 
 class TrialQueue:
     def __init__(self, plan: SweepPlan) -> None:
@@ -73,6 +78,8 @@ class TrialQueue:
     def finish(
         self, trial: Trial, state: State, value: float | None, note: str | None, *, out_of_time: bool = False
     ) -> None:
+        if state in ("paused", "done") and self._holds_out_other_rows(trial):
+            state, value, note = "failed", None, _OTHER_ROWS
         trial.state, trial.value, trial.out_of_time = state, value, out_of_time
         trial.note = "the sweep's time ran out" if out_of_time else note
         if trial.key:
@@ -114,6 +121,14 @@ class TrialQueue:
                 halving.verdict(self.ledger, trial, self._planned) if self._sweep.early_stopping else "pending"
             )
         return any(trial.state != "paused" for trial in paused)
+
+    def _holds_out_other_rows(self, trial: Trial) -> bool:
+        """Than trial 0. No prompt is held out that an earlier stage trained on, and the space may change those."""
+        own = self.ledger.trials[0]
+        if not own.key or all(map(self._plan.is_episodic, (self._sweep.metric, self._plan.rung_metric))):
+            return False
+        files = [self.folder(each).held_out_rows for each in (own, trial)]
+        return all(file.exists() for file in files) and files[0].read_bytes() != files[1].read_bytes()
 
     def _trains_on(self, trial: Trial) -> bool:
         """Whether its stage, or an earlier one, was ended by a time limit that has been raised since."""
