@@ -14,11 +14,9 @@ from raytune_ft.cli import export, jobs, models, play, predict, project, report,
 from raytune_ft.cli.output import err, say
 from raytune_ft.core import plugins
 from raytune_ft.core.errors import InputError, Interrupted, RunError
+from raytune_ft.core.isolation import NO_TELEMETRY
 from raytune_ft.core.masking import masked
 from raytune_ft.core.registry import Registry, entries
-
-# TRL imports the trackers wherever they are installed, used or not.
-_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
 class _WithPlugIns(TyperGroup):
@@ -71,7 +69,7 @@ app.add_typer(rewards.app, name="rewards")
 
 
 def main() -> None:
-    for name, value in _NO_TELEMETRY.items():
+    for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
     try:
         app(prog_name="raytune-ft")

@@ -154,7 +154,7 @@ def _show_episodes_by_stage(stages: Mapping[str, StageStatus]) -> None:
     evaluated = ((name, stage.parent, stage) for name, stage in stages.items() if stage.episodes_before)
     for models in policies_by_worlds(evaluated):
         scripted, tasks = scripted_of(models), [*models.values()][-1]["tasks"]
-        table = new_table("Held-out driving scores", ["driver"], [*tasks, "mean", "arrived", "valid"])
+        table = new_table("Held-out episode scores", ["policy"], [*tasks, "mean", "arrived", "valid"])
         for label, result in (models | scripted).items():
             scores = [metrics["score"] for metrics in (*result["tasks"].values(), result)]
             cells = [*(number("score", score) for score in scores), arrivals(result), number("valid", result["valid"])]

@@ -42,7 +42,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 class Interrupted(BaseException):
-    """The user or the system asked the run to stop (exit 128 + the signal). No `except Exception` swallows it."""
+    """The user or the system asked the run to stop (exit 130 or 143). No `except Exception` swallows it."""
 
     def __init__(self, signal_number: int = 2) -> None:
         super().__init__(signal_number)

@@ -54,7 +54,7 @@ _token = secrets.token_hex(32)  # Ray reads the token once in a process; given n
 
 
 class Runtime:
-    """Entering starts a private Ray in the background, so that the data can be checked meanwhile."""
+    """Entering starts a private Ray in the background, so that imports can go on meanwhile."""
 
     def __init__(self, log: Path, results: str = "", jobs: Sequence[Job] = ()) -> None:
         self._log, self._results, self._jobs = log, results, jobs

@@ -1,1 +1,1 @@
-"""Loading, LoRA, quantising, merging and GGUF."""
+"""Loading, LoRA, quantising and merging."""

@@ -1,1 +1,1 @@
-"""The job file, stage order, keys and the run's store."""
+"""Stage order, keys and the run's store."""

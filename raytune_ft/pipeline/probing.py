@@ -83,7 +83,9 @@ class _Probe:
     def __init__(self, stage: Any, task: StageTask, start: ModelSpec) -> None:
         self.stage: GrpoStage = stage.for_task(task).with_tools()
         stage, device, self._seed = self.stage, Device.best(), task.seed
-        self._context = StageContext(task, InProcessPool(Simulators), InProcessPool(Scorers), device.kind)
+        self._context = StageContext(
+            task, InProcessPool(Simulators), InProcessPool(Scorers), device.kind, will_run=False
+        )
         self._tokenizer = load_tokenizer(task.source)
         self._rows = prepared_rows(stage, self._tokenizer, self._context).train
         self._agent = stage.agent(self._tokenizer, self._context)

@@ -36,7 +36,8 @@ def rewards_in_run(rewards: Mapping[str, RewardSpec], *models: str) -> dict[str,
 
 def _run_of(name: str) -> RunStore | None:
     if is_uri(name):
-        return RunStore.open(name.partition("/stages/")[0])
+        place, mark, options = name.partition("?")
+        return RunStore.open(place.partition("/stages/")[0] + mark + options)
     path = Path(name).expanduser().resolve()
     runs = (place for place in (path, *path.parents) if path.exists() and (place / RECORD).is_file())
     return next(map(RunStore.open, runs), None)

@@ -93,6 +93,9 @@ def policies_by_worlds(stages: Iterable[tuple[str, str | None, Outcome]]) -> lis
         if (after := result.episodes) and result.episodes_before:
             worlds = after.get("scripted") or {task: metrics["episodes"] for task, metrics in after["tasks"].items()}
             models = by_worlds.setdefault(str(worlds), {})
+            earlier = models.get(model_after(parent), result.episodes_before)
+            if earlier["tasks"] != result.episodes_before["tasks"]:  # one model on one world has one score
+                models = by_worlds[f"{worlds} of {name}"] = {}
             models.setdefault(model_after(parent), result.episodes_before)
             models[model_after(name)] = after
     return list(by_worlds.values())

@@ -73,7 +73,7 @@ class _InEnvironment(RolloutFunc):
         """From a scheduled row for each group of the round, to this worker's trajectories and a row for each."""
         raise NotImplementedError
 
-    def _play(self, trainer: Policy, starts: Sequence[State], limits: Limits) -> list[Trajectory]:
+    def _roll_out(self, trainer: Policy, starts: Sequence[State], limits: Limits) -> list[Trajectory]:
         sampler = shared(lambda waiting: trainer.sample([self._encode(it.prompt) for it in waiting], 1), self._context)
         episodes = play(sampler, self._simulators, self._env, starts, limits)
         for start, episode in zip(starts, episodes, strict=True):
@@ -108,14 +108,14 @@ class OwnStatesRollout(_InEnvironment):
         super().__init__(parts, env, rendering)
         self._settings = settings
         self._states: list[Row] = []  # in the order of use; one that is used goes to the back
-        self._played_at = -settings.refresh_steps
+        self._refreshed_at = -settings.refresh_steps
 
     def _round(
         self, trainer: Policy, rows: list[Row], prompts: list[list[int]], rng: Random
     ) -> tuple[list[Row], list[Trajectory]]:
         step, share = trainer.state.global_step, self._settings.share
-        if step - self._played_at >= self._settings.refresh_steps:
-            self._states, self._played_at = self._fresh_states(trainer, rng), step
+        if step - self._refreshed_at >= self._settings.refresh_steps:
+            self._states, self._refreshed_at = self._fresh_states(trainer, rng), step
         # Counted over all rounds, so that a share comes out right even with one prompt in a round.
         before = step // self._parts.schedule.round.steps * len(rows)
         for place in range(round((before + len(rows)) * share) - round(before * share)):
@@ -132,17 +132,17 @@ class OwnStatesRollout(_InEnvironment):
         starts = first_states(tasks, training_seeds(self._settings.episodes, rng.getrandbits(64)))
         visits = [
             (step.situation, episode.row_at(self._env, at))
-            for episode in self._play(trainer, starts, self._settings)
+            for episode in self._roll_out(trainer, starts, self._settings)
             for at, step in enumerate(episode.steps)
         ]
         return dealt_evenly(visits, rng)
 
     def save(self, checkpoint: Path) -> None:
-        write_json(checkpoint / self._FILE, {"played_at": self._played_at, "states": self._states})
+        write_json(checkpoint / self._FILE, {"played_at": self._refreshed_at, "states": self._states})
 
     def load(self, checkpoint: Path) -> None:
         saved = read_json(checkpoint / self._FILE)
-        self._states, self._played_at = saved["states"], saved["played_at"]
+        self._states, self._refreshed_at = saved["states"], saved["played_at"]
 
 
 class EpisodeRollout(_InEnvironment):
@@ -157,7 +157,7 @@ class EpisodeRollout(_InEnvironment):
     ) -> tuple[list[Row], list[Trajectory]]:
         size, count = trainer.num_generations, self._settings.steps
         worlds = rows[::count]
-        episodes = self._play(trainer, [world["state"] for world in worlds for _ in range(size)], self._settings)
+        episodes = self._roll_out(trainer, [world["state"] for world in worlds for _ in range(size)], self._settings)
         rows, steps = [], []
         for place, world in enumerate(worlds):
             # One draw from each equal part. A world's episodes share it, so that a group's steps are alike.

@@ -38,7 +38,7 @@ class Endpoint:
     """Threads can share one. It retries what may pass; then a dead server is a RunError, and a refusal an InputError.
 
     `key` is a job's `api_key`, which may be empty. None, as for --endpoint, stands for RAYTUNE_FT_ENDPOINT_KEY.
-    OPENAI_API_KEY goes to OpenAI alone.
+    OPENAI_API_KEY takes its place for OpenAI, and goes to no other server.
     """
 
     def __init__(self, url: str, model: str, key: str | None = None, *, timeout: float = 120, retries: int = 4) -> None:

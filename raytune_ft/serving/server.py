@@ -43,9 +43,12 @@ def url_of(host: str, port: int) -> str:
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"can't listen on {host}, port {port}: {error.strerror}; try another --port") from None
+    # asyncio leaves this unset on a socket that it is handed, and each reply then waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def make_server(engine: "Engine", name: str, key: str, max_tokens: int, warn: Callable[[str], None]) -> uvicorn.Server:

@@ -49,7 +49,7 @@ class Rungs:
 
 @dataclass(frozen=True)
 class StageTask:
-    """One stage's place in a run. It is all that the driver sends to a worker, beside the stage's settings."""
+    """One stage's place in a run."""
 
     name: str
     key: str

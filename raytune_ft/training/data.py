@@ -1,4 +1,4 @@
-"""A training stage's rows, tokenised and scheduled. This file alone knows the columns of each kind of row."""
+"""A training stage's rows, tokenised and scheduled."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ class FreshEpisodes(Stage):
         encode = partial(render_prompt, tokenizer, rendering=self.rendering)
         model = load_model(task.start, device)
         sampler = ModelSampler(model, tokenizer, answer_tokens(self.eval), encode, fast=task.fast)
-        context.report(phase="driving")
+        context.report(phase="evaluating episodes")
         with device.autocast():
             result = evaluate_episodes(sampler, context.simulators, self.eval, True, on_turn=context.stop_if_requested)
         return {"driving": result}

@@ -191,7 +191,7 @@ class HeldOut:
             return None
 
         def evaluate() -> dict[str, Any]:
-            self._context.report(phase="driving")
+            self._context.report(phase="evaluating episodes")
             encode = partial(render_prompt, tokenizer, rendering=stage.rendering(self._task.seed))
             with self._rng_preserved():
                 own = ModelSampler(model, tokenizer, answer_tokens(settings), encode, fast=self._task.fast)

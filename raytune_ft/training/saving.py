@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -83,7 +84,9 @@ class ModelSaver:
         earlier = read_origin(task.start.folder) if task.start.folder else {}
         start = self._base if self._base.folder == task.folder.merged_start else task.start  # DPO's reference
         facts = {"name": task.name, "kind": stage.kind, "key": task.key, "steps": step, "tokens": tokens}
-        facts |= {"settings": stage.model_dump(mode="json", by_alias=True), "metrics": metrics}
+        facts |= {"settings": (settings := stage.model_dump(mode="json", by_alias=True)), "metrics": metrics}
+        if stage.train.max_length == sys.maxsize:  # how a GRPO stage of format 1 goes on without a limit
+            del settings["train"]["max_length"]
         facts |= {"system_prompt": self._parts.prepared.report.system_prompt, "start": start.model_dump(mode="json")}
         facts |= {"answer_tokens": self._answer_tokens} if self._answer_tokens else {}
         return {

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.report.curves import binned
 from raytune_ft.report.gains import Gain
 from raytune_ft.report.logs import Series, first_and_last, read_series
+from raytune_ft.report.words import policies_by_worlds
 from raytune_ft.storage.remote import Remote
 from tests.report.runs import Folder, Page, driven, steps, write_lines
 from tests.s3 import s3_server
@@ -233,3 +235,13 @@ def test_a_figure_is_read_at_the_steps_that_have_it(tmp_path):
     assert [row["step"] for row in first_and_last(file)] == [1, 3]
     write_lines(file, steps(40))
     assert read_series(file, most_rows=4)["loss"].steps.tolist() == [1, 11, 21, 31]
+
+
+@pytest.mark.parametrize(("before", "tables"), [("copying", 1), ("mute", 2)])
+def test_scores_in_two_environments_of_one_shape_stand_apart(before, tables):
+    def outcome(*policies):
+        first, last = (driven(policy) | {"scripted": None} for policy in policies)
+        return SimpleNamespace(episodes_before=first, episodes=last)
+
+    stages = [("one", None, outcome("mute", "copying")), ("two", "one", outcome(before, "copying"))]
+    assert len(policies_by_worlds(stages)) == tables

@@ -54,7 +54,7 @@ class Rover:
         return picture.Moment.of(self._vehicle) if isinstance(self._vehicle, Simulator) else None
 
     def caption(self, replay: Replay) -> str | None:
-        return None if self._options.url else picture.caption(replay)
+        return None if self._options.url else picture.caption(replay, self._options.parse)
 
     def _turn(self, reward: float, valid: bool) -> Turn:
         self._reading = reading = self._vehicle.read()

@@ -1,13 +1,13 @@
 """The map of a world, with the way that each rover took over it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
 
 from raytune_ft import Replay
-from raytune_ft.recipes.rover.actions import parse_action
+from raytune_ft.recipes.rover.actions import Action
 from raytune_ft.recipes.rover.simulator import ARRIVED, BATTERY_DEAD, Reading, Simulator
 from raytune_ft.recipes.rover.world import CELL, EDGE, Point, World, make_world
 
@@ -28,10 +28,10 @@ class Moment:
         return cls((rover.x, rover.y), rover.heading, rover.collided, rover.read())
 
 
-def caption(replay: Replay) -> str:
+def caption(replay: Replay, parse: Callable[[str], Action | None]) -> str:
     now: Reading = replay.shown[-1].reading
     if replay.frame is not None:
-        action = _action_text(replay.answers[replay.frame - 1]) if replay.frame else ""
+        action = _action_text(parse(replay.answers[replay.frame - 1])) if replay.frame else ""
         return f"Step {replay.frame}, battery {now.battery:.0%}, {now.speed:.1f} m/s\n{action}"
     hits = f", {now.collisions} collision{'s' * (now.collisions > 1)}" if now.collisions else ""
     if now.end == ARRIVED:
@@ -42,8 +42,8 @@ def caption(replay: Replay) -> str:
     return f"{why}, {now.distance:.0f} m off{hits}"
 
 
-def _action_text(answer: str) -> str:
-    if (action := parse_action(answer)) is None:
+def _action_text(action: Action | None) -> str:
+    if action is None:
         return "No valid action"
     return f"Thrust {action.thrust:.1f}, steering {action.steering:+.1f}{', braking' if action.brake else ''}"
 

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -11,6 +12,8 @@ from raytune_ft.envs.episodes import replay
 from raytune_ft.envs.service import Simulators
 from raytune_ft.envs.settings import EnvEval
 from raytune_ft.evaluation.episodes import evaluate_episodes, without_replays
+from raytune_ft.recipes.rover.environment import Rover
+from raytune_ft.recipes.rover.options import RoverOptions
 from raytune_ft.recipes.rover.world import make_world
 from tests.envs.helpers import PLUGINS
 from tests.report.runs import POLICIES, driven
@@ -78,3 +81,10 @@ def test_bad_arguments_are_named(arguments, message, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=message):
         play(*arguments)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_frames_caption_reads_the_action_in_the_environments_own_form():
+    rover = Rover(RoverOptions(answers="words"))
+    rover.reset("easy", 1)
+    frame = SimpleNamespace(shown=[rover.snapshot()], frame=1, answers=["left"])
+    assert "Thrust" in rover.caption(frame)
