@@ -18,7 +18,7 @@ stages:
       progress: {use: env_return, weight: 1.0}
     train:
       learning_rate: 5e-5
-      max_steps: 16 # trials are compared after steps 8 and 12
+      max_steps: 16 # trials are compared after step 8
       batch_size: 16 # completions, so two prompts
       num_generations: 8
       max_completion_length: 48

@@ -35,11 +35,14 @@ class Rungs:
     def by_step(self, steps: int) -> dict[int, int]:
         """Each rung's number, from 1. In a very short stage they take a step each, as far as the steps go.
 
-        The grace period ends at the latest after half of the stage, and for the second rung after three quarters.
+        The first grace period ends at the latest after half of the stage. A later rung is left out if its own would
+        not: it would save few steps, and the best trials still change places as their learning rates decay.
         """
         places: dict[int, int] = {}
         for number, share in enumerate(self.shares, 1):
-            grace = min(self.grace_steps * number, steps * (number + 1) // 4)
+            grace = min(self.grace_steps * number, steps // 2)
+            if number > 1 and grace < self.grace_steps * number:
+                break
             places[max(math.ceil(steps * share), grace, max(places, default=0) + 1)] = number
         return {step: number for step, number in places.items() if step < steps}
 

@@ -208,7 +208,7 @@ def test_a_submitted_sweep_runs_its_trials_on_other_nodes(cluster, project, new_
 
     status = Command(project.parent, "status", remote.uri, "--json").json()
     best = status["sweep"]["best"]
-    assert (best["state"], best["steps"], best["rungs"].keys()) == ("done", 4, {"1", "2"})
+    assert (best["state"], best["steps"], best["rungs"].keys()) == ("done", 4, {"1"})
     assert best["folder"].startswith(f"{remote}/stages/")
     assert status["stages"]["tune"]["model"] == f"{best['folder']}/model"
     assert {"best.yaml", "trials.csv", "report.html"} <= set(remote.children("."))

@@ -207,7 +207,7 @@ def test_without_early_stopping_all_run_to_the_end(plan):
 
 @pytest.mark.parametrize(
     ("steps", "rungs"),
-    [(1, []), (2, [1]), (4, [2, 3]), (16, [8, 12]), (32, [16, 24]), (64, [16, 32]), (320, [20, 80])],
+    [(1, []), (2, [1]), (16, [8]), (32, [16]), (63, [16]), (64, [16, 32]), (320, [20, 80])],
 )
 def test_no_trial_is_judged_by_its_first_few_steps(plan, steps, rungs):
     assert list(TrialQueue(plan()).rungs().by_step(steps)) == rungs
