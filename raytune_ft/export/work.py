@@ -34,9 +34,8 @@ from raytune_ft.models.tokenizers import load_config, load_tokenizer
 from raytune_ft.models.weights import model_file
 from raytune_ft.stage.folder import INPUTS
 from raytune_ft.stage.model_settings import ModelSpec
-from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
+from raytune_ft.stage.origin import ORIGIN_FILE, TRAINED_PROMPTS, read_origin
 from raytune_ft.stage.records import RewardComparison
-from raytune_ft.stage.trained_prompts import TRAINED_PROMPTS
 
 
 @dataclass

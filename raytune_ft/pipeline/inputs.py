@@ -21,8 +21,7 @@ from raytune_ft.pipeline.store import RunStore
 from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.folder import INPUTS
 from raytune_ft.stage.model_settings import ModelSpec
-from raytune_ft.stage.origin import ORIGIN_FILE, read_origin
-from raytune_ft.stage.trained_prompts import TRAINED_PROMPTS
+from raytune_ft.stage.origin import ORIGIN_FILE, TRAINED_PROMPTS, read_origin
 
 Stats = list[tuple[str, int, int]]  # each file's name, size and time
 

@@ -13,6 +13,7 @@ from raytune_ft.pipeline.sweep.ledger import Ledger
 from raytune_ft.stage import run_record, syncing
 from raytune_ft.stage.base import StageTask
 from raytune_ft.stage.folder import FORMAT, StageFolder
+from raytune_ft.stage.origin import TRAINED_PROMPTS
 from raytune_ft.stage.run_record import RECORD
 from raytune_ft.storage.lease import LEASES
 from raytune_ft.storage.mirror import open_storage
@@ -139,7 +140,7 @@ def _is_named(name: PurePosixPath) -> bool:
 def _is_small(name: PurePosixPath) -> bool:
     is_text = name.suffix in (".json", ".jsonl", ".yaml", ".csv", ".md", ".log", ".html")
     is_vocabulary = name.name in ("tokenizer.json", "vocab.json")
-    is_record = (is_text and not is_vocabulary) or name.name == "trained_prompts.npy"
+    is_record = (is_text and not is_vocabulary) or name.name == TRAINED_PROMPTS
     return is_record and (_is_named(name) or _is_the_drivers(name))
 
 

@@ -9,6 +9,7 @@ from raytune_ft.core.secrets import with_references
 from raytune_ft.stage.model_settings import ModelSpec
 
 ORIGIN_FILE = "origin.json"
+TRAINED_PROMPTS = "trained_prompts.npy"  # beside it
 _FORMAT = 1
 _LIBRARIES = ("raytune-ft", "torch", "transformers", "trl", "peft", "bitsandbytes", "datasets", "ray")
 

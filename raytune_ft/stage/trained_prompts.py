@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from raytune_ft.stage.origin import TRAINED_PROMPTS
+
 Hashes = NDArray[np.uint64]
-TRAINED_PROMPTS = "trained_prompts.npy"
 
 
 def read_trained_prompts(model: Path | None) -> Hashes:
