@@ -60,6 +60,7 @@ WORKLOADS = {
         8,
         {"num_generations": 8, "max_completion_length": 64, "learning_rate": 5e-6},
         compared=_SAMPLED,
+        peer_micro_batch=2,
     ),
     "grpo-swarm": Workload(
         "GRPO, long answers",
