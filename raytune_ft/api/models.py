@@ -131,9 +131,8 @@ def evaluate(
 
         assert env is not None
         chosen = {"use": env} | ({"url": url} if url else {})
-        limits = {"episodes": 5 if episodes is None else episodes} | (
-            {} if max_tokens is None else {"max_answer_tokens": max_tokens}
-        )
+        limits = {"episodes": 5 if episodes is None else episodes}
+        limits |= {} if max_tokens is None else {"max_answer_tokens": max_tokens}
         every = bool(declared(env, "tasks"))
         asked = inference.episodes_as_trained(
             trained, "--env", chosen, settings, limits, all_tasks=every, trust_remote_code=trust_remote_code
