@@ -1,6 +1,5 @@
 """The rover simulator."""
 
-import socket
 from pathlib import Path
 from typing import Annotated
 
@@ -25,14 +24,9 @@ def serve(
     import uvicorn
 
     from raytune_ft.recipes.rover.server import make_app
+    from raytune_ft.serving.server import listen
 
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(f"can't listen on {host}, port {port}: {error}") from error
-    with listener:
-        # asyncio leaves this unset on a socket that it is handed, and each reply then waits 40 ms for an ACK.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listen(host, port) as listener:
         server = uvicorn.Server(uvicorn.Config(make_app(max_episodes), log_level="warning"))
         typer.echo(f"Serving the rover at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         server.run([listener])
