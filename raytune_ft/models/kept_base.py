@@ -26,7 +26,7 @@ class _Kept:
 
 
 _kept: _Kept | None = None
-_tokenizers: list[tuple[object, Any]] = []  # at most one, with its key
+_tokenizers: list[tuple[object, Any, str | None]] = []  # at most one, with its key and its backend's state
 _is_keeping = False
 
 
@@ -66,12 +66,19 @@ def loaded(key: object, load: Callable[[], Any]) -> Any:
 
 
 def tokenizer(key: object, load: Callable[[], Any]) -> Any:
-    """As `loaded`. TRL changes a tokenizer's settings, so each stage gets a copy."""
+    """As `loaded`. TRL changes a tokenizer's settings, so each stage gets its own. Only the vocabulary is shared."""
     if not _is_keeping:
         return load()
-    if not _tokenizers or _tokenizers[0][0] != key:
-        _tokenizers[:] = [(key, load())]
-    return copy.deepcopy(_tokenizers[0][1])
+    if not any(theirs == key and state == _backend_state(kept) for theirs, kept, state in _tokenizers):
+        _tokenizers[:] = [(key, fresh := load(), _backend_state(fresh))]
+    _, kept, state = _tokenizers[0]
+    tables = [each for each in vars(kept).values() if isinstance(each, dict | list) and len(each) > len(kept) // 2]
+    return copy.deepcopy(kept, {id(each): each for each in (kept.backend_tokenizer, *tables)} if state else {})
+
+
+def _backend_state(tokenizer: Any) -> str | None:
+    """A stage may have added tokens, or left truncation on."""
+    return tokenizer.backend_tokenizer.to_str() if hasattr(tokenizer, "backend_tokenizer") else None
 
 
 def _tensors(model: Any) -> list[Any]:

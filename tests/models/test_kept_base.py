@@ -73,14 +73,28 @@ def test_loading_another_model_frees_the_kept_one(tiny_llama):
         assert kept_base.size() == 0
 
 
-def test_each_stage_gets_its_own_copy_of_a_tokenizer_that_was_read_once(tiny_llama):
+def test_each_stage_gets_its_own_settings_of_a_tokenizer_that_was_read_once(tiny_llama):
     read = mock.Mock(side_effect=lambda: load_tokenizer(ModelSpec(path=tiny_llama)))
     with kept_base.keeping():
         first = kept_base.tokenizer("one", read)
-        size = len(first)
-        first.add_tokens(["<new>"])
-        assert len(kept_base.tokenizer("one", read)) == size
+        settings = (first.pad_token, first.padding_side, first.chat_template)
+        first.pad_token, first.padding_side, first.chat_template = "a", "neither", "{{ messages }}"
+        second = kept_base.tokenizer("one", read)
+        assert (second.pad_token, second.padding_side, second.chat_template) == settings
+        assert second.backend_tokenizer is first.backend_tokenizer
         assert read.call_count == 1
         kept_base.tokenizer("another", read)
     kept_base.tokenizer("another", read)
     assert read.call_count == 3
+
+
+@pytest.mark.parametrize(
+    "change", [lambda t: t.add_tokens(["<new>"]), lambda t: t("a b c", truncation=True, max_length=1)]
+)
+def test_a_tokenizer_whose_backend_a_stage_changed_is_read_again(tiny_llama, change):
+    def read():
+        return load_tokenizer(ModelSpec(path=tiny_llama))
+
+    with kept_base.keeping():
+        change(kept_base.tokenizer("one", read))
+        assert kept_base.tokenizer("one", read).backend_tokenizer.to_str() == read().backend_tokenizer.to_str()
