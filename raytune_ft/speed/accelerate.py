@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+from transformers import Trainer
 from trl import DistillationTrainer, GRPOTrainer
 
 from raytune_ft.speed import kernels, trl_compat
@@ -43,6 +45,8 @@ def _accelerate(trainer: Any, choice: kernels.Choice | None) -> FastPath:
     kernels.use(choice or kernels.best_for(causal_lm(trainer.model)))
     if trainer.accelerator.device.type == "cpu":
         keep_freed_memory()
+    if type(trainer).floating_point_ops is Trainer.floating_point_ops:
+        _count_parameters_once(trainer)
     with trainer.accelerator.autocast():
         reasons = [reason for model in models for reason in _speed_up_model(model)]
     forward = causal_lm(trainer.model).forward
@@ -83,6 +87,12 @@ def _speed_up_model(model: Any) -> Iterator[str]:
     if reason := fuse_layers(model):
         logger.warning("Using the model's own layers: %s.", reason)
         yield reason
+
+
+def _count_parameters_once(trainer: Any) -> None:
+    """For `total_flos` the Trainer walks all modules twice at every micro-batch, which shows in short steps."""
+    per_token = trainer.floating_point_ops({"input_ids": torch.zeros(1)})
+    trainer.floating_point_ops = lambda inputs: per_token * inputs["input_ids"].numel() if "input_ids" in inputs else 0
 
 
 def _respect_labels_at_padding(trainer: Any) -> None:

@@ -119,15 +119,15 @@ def keep_4_bit_trainable(model: nn.Module) -> None:
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Passes made in here draw no random numbers and leave no gradients."""
-    modes = [(module, module.training) for module in model.modules()]
-    for module, _ in modes:
-        module.training = False
+    modes = [(vars(module), module.training) for module in model.modules()]  # a module's own setattr is slow
+    for attributes, _ in modes:
+        attributes["training"] = False
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
-        for module, mode in modes:
-            module.training = mode
+        for attributes, mode in modes:
+            attributes["training"] = mode
 
 
 def unless_passed(lm: Any, part: Hashable, check: Callable[[], str | None]) -> str | None:

@@ -105,6 +105,14 @@ def test_a_label_that_padding_predicts_keeps_its_loss(tmp_path):
     assert_same_training(lambda: Trainer(with_lora(model_of("llama")), settings, None, Dataset.from_dict(rows)))
 
 
+def test_the_trainers_count_of_operations_stays(tmp_path):
+    trainer, batch = sft(with_lora(model_of("llama")), tmp_path), labelled_batch()
+    expected = trainer.floating_point_ops(batch)
+    assert accelerate(trainer).enabled
+    assert trainer.floating_point_ops(batch) == expected > 0
+    assert trainer.floating_point_ops({"prompt_ids": batch["input_ids"]}) == 0
+
+
 def test_the_check_disturbs_nothing_and_runs_once(tmp_path):
     trainer = sft(with_lora(model_of("llama", attention_dropout=0.1), lora_dropout=0.1).train(), tmp_path)
     state = torch.get_rng_state()
