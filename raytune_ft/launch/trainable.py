@@ -9,7 +9,7 @@ from ray.tune.logger import TBXLoggerCallback
 
 from raytune_ft.launch.control_channel import ControlChannel
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.25  # no worker waits for this, and CPU workers need the cores
 
 
 class StageTrial(tune.Trainable):

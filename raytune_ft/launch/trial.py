@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from raytune_ft.pipeline.sweep.judging import final_value, rung_values
 from raytune_ft.pipeline.sweep.ledger import State, Trial
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.pipeline.sweep.queue import TrialQueue
+from raytune_ft.pipeline.sweep.search import Suggest
 from raytune_ft.stage.base import Stage, StageTask
 from raytune_ft.stage.failures import explain
 
@@ -21,40 +22,40 @@ _IDLE_SECONDS = 60  # then unused workers give up their place, which another tri
 class TrialRunner:
     """Each running trial has a thread of the driver. Hold `lock` to use the queue."""
 
-    def __init__(self, plan: SweepPlan, queue: TrialQueue, first: StageRunner, at_once: int) -> None:
+    def __init__(
+        self, plan: SweepPlan, queue: TrialQueue, first: StageRunner, at_once: int, suggest: Suggest | None
+    ) -> None:
         self.lock = threading.RLock()
         self.is_interrupted = False
         self.error: BaseException | None = None  # of the sweep itself, not of a trial
-        self._plan, self._queue = plan, queue
+        self.running = set[int]()  # trials' numbers
+        self.turns = Counter[int]()  # how often each has been started
+        self._plan, self._queue, self._suggest = plan, queue, suggest
         self._runners = [first, *(replace(first, owner=f"{first.owner}-{number}") for number in range(1, at_once))]
         self._idle = [(runner, time.monotonic()) for runner in reversed(self._runners)]  # warm ones last
         self._threads: list[threading.Thread] = []
         self._stage_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    @property
-    def has_room(self) -> bool:
-        return bool(self._idle)
-
-    @property
-    def is_busy(self) -> bool:
-        return any(trial.state == "running" for trial in self._queue.ledger.trials)
-
-    def start(self, trial: Trial) -> None:
-        """Trains it up to its next rung, or to its end."""
-        job = self._plan.job_of(trial)
-        chain = [(job.stages[task.name], task) for task in self._plan.chain(job)]
-        thread = threading.Thread(target=self._run, args=(self._idle.pop()[0], trial, chain), daemon=True)
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-        thread.start()
+    def start_trials(self) -> None:
+        """On all idle workers. Each trains up to its next rung or to its end, and then starts the next itself."""
+        while self._idle and not self.is_interrupted and (trial := self._queue.start_next(self._suggest)):
+            job = self._plan.job_of(trial)
+            chain = [(job.stages[task.name], task) for task in self._plan.chain(job)]
+            thread = threading.Thread(target=self._run, args=(self._idle.pop()[0], trial, chain), daemon=True)
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
+            self.running.add(trial.number)
+            self.turns[trial.number] += 1
 
     def release_unused(self) -> None:
-        for runner, since in self._idle if self.is_busy else ():
+        for runner, since in self._idle if self.running else ():
             if time.monotonic() - since > _IDLE_SECONDS:
                 runner.close()
 
     def close(self, *, wait: bool) -> None:
         """With `wait`, trials that still run stop at a checkpoint, and the first workers stay for later stages."""
-        self.is_interrupted = True
+        with self.lock:
+            self.is_interrupted = True
         for thread in self._threads if wait else ():
             thread.join()
         for runner in self._runners[1:] if wait else self._runners:
@@ -73,9 +74,11 @@ class TrialRunner:
             state, note = "failed", explain(error)
         with self.lock:
             self._idle.insert(0 if state == "failed" else len(self._idle), (runner, time.monotonic()))
+            self.running.remove(trial.number)
             trial.seconds += time.monotonic() - began
             try:
                 self._queue.finish(trial, state, value, note, out_of_time=out_of_time)
+                self.start_trials()
             except Exception as error:
                 self.error, self.is_interrupted = error, True
 

@@ -1,7 +1,8 @@
 """Runs a sweep's search as a Ray Tune experiment.
 
 The ledger holds all the state. Each command starts the experiment afresh, and trials from before report their stored
-evaluations again, so that Tune's folder holds the whole sweep.
+evaluations again, so that Tune's folder holds the whole sweep. Workers never wait for Tune, which can be some turns
+behind them while it starts an actor or writes its experiment.
 """
 
 import logging
@@ -41,7 +42,9 @@ _ABORT_SECONDS = 10  # for Tune to let go of Ray
 def search(executor: Executor, workers: StageRunner, plan: SweepPlan, queue: TrialQueue) -> None:
     fits = workers.resources.placement.room // executor.job.resources.workers
     at_once = min(fits, plan.sweep.concurrency or fits)
-    runner = TrialRunner(plan, queue, workers, at_once)
+    name = plan.sweep.searcher
+    suggest = None if name in ("random", "grid") else partial(searchers.suggest, name)
+    runner = TrialRunner(plan, queue, workers, at_once, suggest)
     experiment = _Experiment(plan, queue, runner, workers.resources.channel("tune"), at_once)
     thread = threading.Thread(target=experiment.fit, daemon=True)  # on the main thread, fit() takes over SIGINT
     clock, is_alive = time.monotonic(), True
@@ -86,7 +89,7 @@ class _Entry:
     has_ended: bool = False
     results: int = 0  # how many were sent to its actor
     step: int = 0  # of the last of them
-    owes_result: bool = True  # Tune decides only on a result, so each turn with an actor ends in one
+    turns: int | None = None  # how many of the trial's turns those cover
 
 
 class _Experiment(Searcher):
@@ -98,8 +101,6 @@ class _Experiment(Searcher):
         super().__init__()
         self.runner, self.entries, self.is_over = runner, dict[str, _Entry](), False
         self._plan, self._queue, self._channel, self._at_once = plan, queue, channel, at_once
-        name = plan.sweep.searcher
-        self._suggest = None if name in ("random", "grid") else partial(searchers.suggest, name)
 
     def fit(self) -> None:
         log, ledger, store = logging.getLogger("ray.tune"), self._queue.ledger, self._plan.store
@@ -111,6 +112,8 @@ class _Experiment(Searcher):
         beside_the_driver = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}]
         room = tune.PlacementGroupFactory([_TRIAL_ACTOR], bundle_label_selector=beside_the_driver)
         try:
+            with self.runner.lock:
+                self.runner.start_trials()
             store.storage.remove(folder)
             tune.Tuner(
                 tune.with_resources(tune.with_parameters(StageTrial, channel=self._channel), room),
@@ -143,27 +146,35 @@ class _Experiment(Searcher):
     def suggest(self, trial_id: str) -> Any:
         with self.runner.lock:
             active = sum(entry.is_active for entry in self.entries.values())
-            if active >= self._at_once or not self.runner.has_room:
+            if active >= self._at_once:
                 return None
-            if (trial := self._unreported() or self._start_next() or self._unreported()) is None:
-                self.is_over = not active and not self.runner.is_busy
-                return Searcher.FINISHED if self.is_over else None
-            if entry := next((each for each in self.entries.values() if each.trial is trial), None):  # it was paused
-                entry.is_active, entry.owes_result = not entry.has_ended, True
-                return None
-            self.entries[trial_id] = _Entry(trial, trial_id)
-            return searchers.as_config(trial.params)
+            if trial := self._unreported():
+                self.entries[trial_id] = _Entry(trial, trial_id)
+                return searchers.as_config(trial.params)
+            for entry in self.entries.values():
+                if not entry.is_active and not entry.has_ended and self.owes_result(entry):  # it has gone on
+                    entry.is_active = True
+                    return None
+            self.is_over = not active and not self.runner.running
+            return Searcher.FINISHED if self.is_over else None
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         self.entries[trial_id].is_active, self.entries[trial_id].has_ended = False, True
 
+    def owes_result(self, entry: _Entry) -> bool:
+        """Tune decides only on a result, so each turn ends in one."""
+        return entry.turns != self.runner.turns[entry.trial.number]
+
+    def is_done_with(self, entry: _Entry) -> bool:
+        return (entry.trial.has_ended or self.is_over) and not self.owes_result(entry)
+
     def send_results(self, entry: _Entry) -> None:
         trial, results = entry.trial, []
         folder = self._queue.folder(trial) if trial.key else None
-        if folder and trial.state == "running":  # its newest evaluation is held back, as it may end the turn
+        if folder and trial.number in self.runner.running:  # its newest evaluation waits, as it may end the turn
             results = ranking_evaluations(folder, range(entry.step + 1, folder.last_step().get("step", 0)))
-        elif entry.owes_result:
-            entry.owes_result = False
+        elif self.owes_result(entry):
+            entry.turns = self.runner.turns[trial.number]
             every = ranking_evaluations(folder, range(1, trial.steps + 1)) if folder else []
             results = [each for each in every if each["step"] > entry.step] or every[-1:] or [{"step": trial.steps}]
             results += [{"step": trial.steps, "error": trial.note}] if trial.state == "failed" else []
@@ -172,16 +183,10 @@ class _Experiment(Searcher):
             result |= {"trial": trial.number, "timesteps_total": result["step"], "training_iteration": entry.results}
             self._channel.below(f"{entry.trial_id}/{entry.results}").put("result", result)
 
-    def _start_next(self) -> Trial | None:
-        if not self.runner.is_interrupted and (trial := self._queue.start_next(self._suggest)):
-            self.runner.start(trial)
-            return trial
-        return None
-
     def _unreported(self) -> Trial | None:
-        """A trial from an earlier command, or one that failed before it could start."""
         known = {entry.trial.number for entry in self.entries.values()}
-        return next((t for t in self._queue.ledger.trials if t.number not in known and t.state != "pending"), None)
+        begun = (t for t in self._queue.ledger.trials if t.state != "pending" or self.runner.turns[t.number])
+        return next((trial for trial in begun if trial.number not in known), None)
 
     def save(self, checkpoint_path: str) -> None: ...
 
@@ -200,7 +205,7 @@ class _Scheduler(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
         with self._experiment.runner.lock:
             entry = self._experiment.entries[trial.trial_id]
-            if entry.owes_result or result["training_iteration"] < entry.results:
+            if self._experiment.owes_result(entry) or result["training_iteration"] < entry.results:
                 return str(self.CONTINUE)
             if entry.trial.has_ended:
                 return str(self.STOP)
@@ -216,7 +221,7 @@ class _Scheduler(FIFOScheduler):
                 if entry.is_active:
                     self._experiment.send_results(entry)
                     chosen = trial if trial.status in (TuneTrial.PENDING, TuneTrial.PAUSED) else chosen
-                elif trial.status == TuneTrial.PAUSED and (entry.trial.has_ended or self._experiment.is_over):
+                elif trial.status == TuneTrial.PAUSED and self._experiment.is_done_with(entry):
                     tune_controller.stop_trial(trial)
         return chosen
 

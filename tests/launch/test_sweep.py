@@ -18,6 +18,15 @@ class Count(Stage):
     def run(self, context):
         return {'metrics': {'start': context.task.start.path}}
 """
+TUNE_HELD_UP = """
+import sys
+import raytune_ft
+from raytune_ft.launch.tune import _Experiment
+
+suggest = _Experiment.suggest
+_Experiment.suggest = lambda self, *new: None if self.runner.running and len(self.entries) > 2 else suggest(self, *new)
+raytune_ft.sweep(sys.argv[1], out="run")
+"""
 
 
 def sweep_job(folder, model, rates, **settings):
@@ -102,6 +111,27 @@ def test_a_sweep_stops_poor_trials_outlives_bad_ones_and_goes_on_after_a_signal(
     assert_tunes_tools_open(sweep)
     for file in filter(lambda path: path.is_file(), run.glob("sweeps/**/*")):  # Tune writes some pickles in hex
         assert not any(form in file.read_bytes() for form in (SECRET.encode(), SECRET.encode().hex().encode()))
+
+
+@pytest.mark.cluster
+def test_trials_do_not_wait_for_tune_which_catches_up_on_the_turns_that_it_missed(tmp_path, tiny_llama):
+    job = sweep_job(tmp_path, tiny_llama, [1e-7, 1e-3, 5e-4, 1e30], resources={"device": "cpu"})
+    (tmp_path / "script.py").write_text(TUNE_HELD_UP)
+    Command(tmp_path, job, program=["script.py"]).finish()
+    sweep = Command(tmp_path, "status", "run", "--json").json()["sweep"]
+    assert sweep["best"]["number"] == 2
+    assert_tunes_tools_open(sweep)
+
+
+@pytest.mark.cluster
+def test_a_sweep_ends_with_the_cause_when_its_data_changes(tmp_path, tiny_llama):
+    job = sweep_job(tmp_path, tiny_llama, [rate * 1e-4 for rate in range(2, 9)])
+    with Command(tmp_path, "sweep", job, "--out", "run") as command:
+        command.wait_until(trials)
+        write_rows(tmp_path / "held.jsonl", sums(10, 16))
+        command.finish(1)
+    assert "changed" in command.err and "Ray Tune failed" not in command.err
+    assert not (tmp_path / "run/best.yaml").exists()
 
 
 @pytest.mark.cluster
