@@ -1,5 +1,6 @@
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +12,15 @@ from raytune_ft.config.job import load_job, read_job
 from raytune_ft.core.errors import InputError
 from raytune_ft.core.files import read_json, read_rows
 from raytune_ft.evaluation.pairs import ranking_terms
+from raytune_ft.models.classifier import Classifier
 from raytune_ft.models.devices import Device
 from raytune_ft.models.loading import load_model
+from raytune_ft.pipeline.stage_paths import rewards_in_run
+from raytune_ft.pipeline.store import RunStore
 from raytune_ft.pipeline.sweep.plan import SweepPlan
 from raytune_ft.rewards.base import Group
 from raytune_ft.rewards.reward_model import RewardModel
+from raytune_ft.rewards.settings import RewardSpec
 from raytune_ft.stage.model_settings import ModelSpec
 from tests.algorithms.recipes import checked, pairs, prompts, stage_of, trained
 from tests.jobs import logged, run_here, write_job, write_rows
@@ -100,6 +105,14 @@ def test_a_stages_eval_and_the_commands_take_it_by_its_name(chain):
     assert compared["a"] == pytest.approx(result.before["eval.rewards.liked"])
 
 
+def test_a_models_uri_keeps_its_options_on_the_way_to_its_run(chain):
+    store = RunStore.open(chain["scorer"].path.parents[1])
+    with mock.patch.object(RunStore, "open", return_value=store) as opened:
+        found = rewards_in_run({"liked": RewardSpec(**SCORER)}, "s3://bucket/run/stages/rl-0/model?region=north")
+    opened.assert_called_once_with("s3://bucket/run?region=north")
+    assert str(chain["scorer"].model) in found["liked"].model_dump_json()
+
+
 def test_a_sweep_also_runs_the_stages_that_the_swept_one_names(tmp_path, tiny_llama):
     stages = {"scorer": stage_of(tmp_path, "reward"), "it": stage_of(tmp_path, "kto", eval=JUDGED)}
     sweep = {"metric": "eval.accuracy", "space": {"stages.it.train.beta": {"choice": [0.1, 0.2]}}}
@@ -117,6 +130,15 @@ def test_its_export_gives_the_same_scores_in_plain_transformers(chain):
     assert result.verified
     assert given == pytest.approx(scores(chain["scorer"].model, [row])[0, 0].item(), abs=0.02)
     assert given == pytest.approx(scores(result.model, [row])[0, 0].item(), abs=1e-4)
+
+
+def test_its_export_is_verified_on_the_rows_that_are_given(chain, tmp_path):
+    data = write_rows(tmp_path / "given.jsonl", [{"prompt": "the lazy dog", "completion": "jumps"}])
+    with mock.patch.object(Classifier, "logits", autospec=True, side_effect=Classifier.logits) as logits:
+        asked = [chain["scorer"].model, "--out", tmp_path / "out", "--data", tmp_path / data, "--json"]
+        assert json.loads(CliRunner().invoke(app, ["export", *map(str, asked)]).stdout)["verified"]
+    [row] = logits.call_args.args[1]
+    assert "the lazy dog" in AutoTokenizer.from_pretrained(chain["scorer"].model).decode(row["input_ids"])
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,12 @@ def test_export_never_writes_over_a_folder_in_use(exported, tmp_path):
         run("export", exported["model"], "--gguf", "q9")
 
 
+def test_public_without_push_is_refused(exported, tmp_path):
+    with pytest.raises(InputError, match="--public is for --push"):
+        run("export", exported["model"], "--out", tmp_path / "out", "--public")
+    assert not (tmp_path / "out").exists()
+
+
 @needs_llama_cpp
 def test_a_gguf_file_answers_like_its_model_and_leaves_no_server(exported):
     asked = ["the quick brown fox", "--system", "Be brief.", "--max-tokens", 12]

@@ -64,6 +64,15 @@ def test_every_kind_stays_done_and_half_done_stages_end_as_they_would_have(proje
     assert logged(folders["not-begun"], "learning_rate")[0] == 2e-4
 
 
+def test_a_grpo_stage_that_goes_on_records_no_length_limit(tmp_path, tiny_llama):
+    train = {"max_steps": 1, "batch_size": 2, "num_generations": 2, "max_completion_length": 2}
+    rl = {"kind": "grpo", "env": "rover", "data": {"episodes": 2}, "rewards": {"valid": "action_format"}}
+    job = load_job(write_job(tmp_path, tiny_llama, {"rl": rl | {"train": train}}))
+    result = run_task(job, replace(plan_tasks(job, RunStore(tmp_path / "run"))["rl"], format=1))
+    origin = json.loads((Path(result.model) / "origin.json").read_text())
+    assert origin["stage"]["settings"]["train"].get("max_length") is None
+
+
 def test_a_new_stage_holds_out_only_what_its_ancestors_did(project):
     # `read` trained on 8 documents, and `imitate` on 18 of its 24 rows.
     from raytune_ft.pipeline.checks import check_stages

@@ -66,6 +66,17 @@ def test_it_samples_the_stages_start_with_its_settings(tmp_path, tiny_llama, cap
     assert trained["rewards"] != greedy["rewards"]
 
 
+def test_it_leaves_a_finished_stage_as_it_is(tmp_path, tiny_llama, capfd, monkeypatch):
+    (tmp_path / "spy.py").write_text(SPY)
+    rl = {"kind": "grpo", "data": write_rows(tmp_path / "rows.jsonl", sums(4)), "rewards": {"a": "spy.py:first_letter"}}
+    job = write_job(tmp_path, tiny_llama, {"rl": rl | {"train": TRAIN | {"max_steps": 1, "batch_size": 4}}})
+    folder = run_here(job)["rl"].path
+    before = {file: file.read_bytes() for file in folder.glob("*.json*")}
+    monkeypatch.setenv("RAYTUNE_FT_CACHE", str(tmp_path / "empty"))  # so that it has rows to prepare
+    assert probed(capfd, job)["groups"] == 4
+    assert {file: file.read_bytes() for file in folder.glob("*.json*")} == before
+
+
 @pytest.mark.parametrize("more", [{}, {"whole_episodes": {"steps": 1}, "rewards": {"score": "episode_score"}}])
 def test_it_plays_in_an_environment(tmp_path, tiny_llama, capfd, more):
     rl = {

@@ -1,3 +1,4 @@
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -160,6 +161,11 @@ def test_only_loopback_goes_without_a_key(api, table_run, monkeypatch):
 def test_a_port_that_is_taken_is_bad_input():
     with listen("127.0.0.1", 0) as taken, pytest.raises(InputError, match="try another --port"):
         listen("127.0.0.1", taken.getsockname()[1])
+
+
+def test_connections_send_without_waiting_for_an_ack():
+    with listen("127.0.0.1", 0) as server, socket.create_connection(server.getsockname()), server.accept()[0] as ours:
+        assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_chat_keeps_the_conversation_unless_the_run_was_trained_on_a_table(api, table_run, capfd):
