@@ -68,12 +68,13 @@ def test_it_samples_the_stages_start_with_its_settings(tmp_path, tiny_llama, cap
 
 def test_it_leaves_a_finished_stage_as_it_is(tmp_path, tiny_llama, capfd, monkeypatch):
     (tmp_path / "spy.py").write_text(SPY)
-    rl = {"kind": "grpo", "data": write_rows(tmp_path / "rows.jsonl", sums(4)), "rewards": {"a": "spy.py:first_letter"}}
+    rows = write_rows(tmp_path / "rows.jsonl", sums(300))  # enough for their preparation to report its progress
+    rl = {"kind": "grpo", "data": rows, "rewards": {"a": "spy.py:first_letter"}}
     job = write_job(tmp_path, tiny_llama, {"rl": rl | {"train": TRAIN | {"max_steps": 1, "batch_size": 4}}})
     folder = run_here(job)["rl"].path
     before = {file: file.read_bytes() for file in folder.glob("*.json*")}
-    monkeypatch.setenv("RAYTUNE_FT_CACHE", str(tmp_path / "empty"))  # so that it has rows to prepare
-    assert probed(capfd, job)["groups"] == 4
+    monkeypatch.setenv("RAYTUNE_FT_CACHE", str(tmp_path / "empty"))
+    assert probed(capfd, job, "--rows", 2)["groups"] == 2
     assert {file: file.read_bytes() for file in folder.glob("*.json*")} == before
 
 
