@@ -25,21 +25,31 @@ class _Kept:
         return all(form == now and values.equal(theirs) for (form, values), (now, theirs) in pairs)
 
 
+@dataclass(frozen=True)
+class _KeptTokenizer:
+    key: object
+    tokenizer: Any
+    backend_state: str | None
+
+    def is_unchanged(self) -> bool:
+        """A stage may have added tokens, or left truncation on."""
+        return self.backend_state == _backend_state(self.tokenizer)
+
+
 _kept: _Kept | None = None
-_tokenizers: list[tuple[object, Any, str | None]] = []  # at most one, with its key and its backend's state
+_kept_tokenizer: _KeptTokenizer | None = None
 _is_keeping = False
 
 
 @contextmanager
 def keeping() -> Iterator[None]:
     """Outside this block nothing is kept, so that a user's own process gets its memory back."""
-    global _is_keeping
+    global _is_keeping, _kept_tokenizer
     _is_keeping = True
     try:
         yield
     finally:
-        _is_keeping = False
-        _tokenizers.clear()
+        _is_keeping, _kept_tokenizer = False, None
         forget()
 
 
@@ -67,17 +77,23 @@ def loaded(key: object, load: Callable[[], Any]) -> Any:
 
 def tokenizer(key: object, load: Callable[[], Any]) -> Any:
     """As `loaded`. TRL changes a tokenizer's settings, so each stage gets its own. Only the vocabulary is shared."""
+    global _kept_tokenizer
     if not _is_keeping:
         return load()
-    if not any(theirs == key and state == _backend_state(kept) for theirs, kept, state in _tokenizers):
-        _tokenizers[:] = [(key, fresh := load(), _backend_state(fresh))]
-    _, kept, state = _tokenizers[0]
+    if not (_kept_tokenizer and _kept_tokenizer.key == key and _kept_tokenizer.is_unchanged()):
+        _kept_tokenizer = _KeptTokenizer(key, fresh := load(), _backend_state(fresh))
+    return _with_new_settings(_kept_tokenizer.tokenizer)
+
+
+def _with_new_settings(kept: Any) -> Any:
+    """Without a backend whose state shows a change, nothing is shared."""
+    if not hasattr(kept, "backend_tokenizer"):
+        return copy.deepcopy(kept)
     tables = [each for each in vars(kept).values() if isinstance(each, dict | list) and len(each) > len(kept) // 2]
-    return copy.deepcopy(kept, {id(each): each for each in (kept.backend_tokenizer, *tables)} if state else {})
+    return copy.deepcopy(kept, {id(each): each for each in (kept.backend_tokenizer, *tables)})
 
 
 def _backend_state(tokenizer: Any) -> str | None:
-    """A stage may have added tokens, or left truncation on."""
     return tokenizer.backend_tokenizer.to_str() if hasattr(tokenizer, "backend_tokenizer") else None
 
 
