@@ -37,8 +37,8 @@ def key_for(host: str) -> str:
     return key
 
 
-def url_of(host: str, port: int) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+def url_of(host: str, port: int, path: str = "/v1") -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{path}"
 
 
 def listen(host: str, port: int) -> socket.socket:

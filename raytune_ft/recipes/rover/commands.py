@@ -24,11 +24,11 @@ def serve(
     import uvicorn
 
     from raytune_ft.recipes.rover.server import make_app
-    from raytune_ft.serving.server import listen
+    from raytune_ft.serving.server import listen, url_of
 
     with listen(host, port) as listener:
         server = uvicorn.Server(uvicorn.Config(make_app(max_episodes), log_level="warning"))
-        typer.echo(f"Serving the rover at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        typer.echo(f"Serving the rover at {url_of(host, listener.getsockname()[1], path='')}")
         server.run([listener])
 
 
